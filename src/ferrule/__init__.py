@@ -8,9 +8,9 @@ if TYPE_CHECKING:
 
     from ferrule.app import App
     from ferrule.caller import Caller
-    from ferrule.calls.context import Context, Next
     from ferrule.catalog import Audio, Depends, File, Image, Link, Message, Module, Result, View
     from ferrule.errors import Declined, DefinitionError, NotFound, ToolError
+    from ferrule.runs.context import Context, Next
     from ferrule.settings import Auth, SignIn
 else:
 
@@ -29,7 +29,7 @@ _HOMES = {
     "mcp_types": ("InputRequiredResult",),
     "ferrule.app": ("App",),
     "ferrule.caller": ("Caller",),
-    "ferrule.calls.context": ("Context", "Next"),
+    "ferrule.runs.context": ("Context", "Next"),
     "ferrule.catalog": ("Audio", "Depends", "File", "Image", "Link", "Message", "Module", "Result", "View"),
     "ferrule.errors": ("Declined", "DefinitionError", "NotFound", "ToolError"),
     "ferrule.settings": ("Auth", "SignIn"),

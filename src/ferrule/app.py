@@ -15,20 +15,20 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 from starlette.types import Receive, Scope, Send
 
-from ferrule.calls.awaiting import Done, running_loop
 from ferrule.catalog import Module
 from ferrule.errors import DefinitionError
+from ferrule.runs.awaiting import Done, running_loop
+from ferrule.runs.tasks.waiting import add_waiting_tools
 from ferrule.runtime import Blueprint, Runtime
 from ferrule.settings import Settings, load_settings
 from ferrule.store import Event, Store
-from ferrule.subscriptions.hub import resource_event
-from ferrule.tasks.waiting import add_waiting_tools
+from ferrule.store.events import resource_event
 from ferrule.telemetry import Telemetry
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette
 
-    from ferrule.wire.http import HttpApp
+    from ferrule.transport.http import HttpApp
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 
@@ -110,8 +110,8 @@ class App(Module):
             return self._publish_unserved(event)
         runtime, loop = running[0]
         if loop is here:
-            return runtime.hub.publish(event)
-        sending = asyncio.run_coroutine_threadsafe(runtime.hub.publish(event), loop)
+            return runtime.events.publish(event)
+        sending = asyncio.run_coroutine_threadsafe(runtime.events.publish(event), loop)
         if here is not None:
             return asyncio.to_thread(sending.result)
         sending.result()
@@ -125,13 +125,13 @@ class App(Module):
 
     def mount(self, parent: "Starlette", prefix: str = "") -> None:
         """Serve from a Starlette or FastAPI app at `prefix`/mcp, starting and stopping with it."""
-        from ferrule.wire.http import mount
+        from ferrule.transport.http import mount
 
         mount(self, parent, prefix)
 
     def replica(self, **flags: Any) -> "HttpApp":
         """An independent ASGI app. `flags` are settings that win over every other source."""
-        from ferrule.wire.http import HttpApp
+        from ferrule.transport.http import HttpApp
 
         return HttpApp(self.runtime(**flags))
 

@@ -14,31 +14,30 @@ from mcp.server.lowlevel import Server
 from mcp_types import LOG_LEVEL_META_KEY, PROTOCOL_VERSION_META_KEY
 
 from ferrule.caller import Caller
-from ferrule.calls.attempt import Workshop
-from ferrule.calls.dependencies import Dependencies
-from ferrule.calls.leases import Leases
-from ferrule.calls.rounds import Rounds
-from ferrule.calls.runner import Runner
-from ferrule.calls.sealing import Sealer
-from ferrule.calls.threads import Threads
 from ferrule.catalog import Catalog
 from ferrule.errors import StoreError, StoreUnavailable
+from ferrule.protocol.access import Access, has_context
+from ferrule.protocol.calls import Calls
+from ferrule.protocol.lists import Lists
+from ferrule.protocol.server import Observed, register
+from ferrule.protocol.streams import Streams
+from ferrule.protocol.task_methods import TaskMethods
+from ferrule.runs.attempt import Workshop
+from ferrule.runs.dependencies import Dependencies
+from ferrule.runs.leases import Leases
+from ferrule.runs.rounds import Rounds
+from ferrule.runs.runner import Runner
+from ferrule.runs.tasks.lifecycle import Lifecycle
+from ferrule.runs.tasks.service import CLOSING, Tasks
+from ferrule.runs.tasks.waiting import current_desk
+from ferrule.runs.tasks.worker import Worker
+from ferrule.runs.threads import Threads
 from ferrule.settings import Settings
 from ferrule.store import Event, Store, store_for
-from ferrule.subscriptions.hub import Hub
-from ferrule.tasks.lifecycle import Lifecycle
-from ferrule.tasks.service import CLOSING, Tasks
-from ferrule.tasks.waiting import current_desk
-from ferrule.tasks.worker import Worker
+from ferrule.store.events import EventBus
+from ferrule.store.lazy import LazyStore
+from ferrule.store.sealing import Sealer
 from ferrule.telemetry import Telemetry
-from ferrule.upkeep import Upkeep
-from ferrule.wire.access import Access, has_context
-from ferrule.wire.calls import Calls
-from ferrule.wire.cipher import AesGcm
-from ferrule.wire.lists import Lists
-from ferrule.wire.server import Observed, register
-from ferrule.wire.streams import Streams
-from ferrule.wire.task_methods import TaskMethods
 
 if TYPE_CHECKING:
     from ferrule.auth.guard import Guard
@@ -86,7 +85,7 @@ class Runtime:
         if store is None and settings.store_url:
             # Now, so that a bad URL stops start-up. The default store is not even imported until needed.
             store = store_for(settings.store_url.get_secret_value(), self.name)
-        self._upkeep = Upkeep(
+        self._lazy_store = LazyStore(
             lambda: store or store_for(None, self.name),
             owned=owns_store,
             interval=min(
@@ -94,12 +93,12 @@ class Runtime:
             ),
             chores=lambda opened: self.tasks.fail_overdue(opened),
         )
-        self.store = self._upkeep.get
+        self.store = self._lazy_store.get
         keys = [key.get_secret_value() for key in settings.secret_keys]
-        self.sealer = Sealer(self.name, keys, self.store, AesGcm)
-        self.hub = Hub(self.store)
+        self.sealer = Sealer(self.name, keys, self.store)
+        self.events = EventBus(self.store)
         lifecycle = Lifecycle(settings.task_retention_seconds, settings.task_input_timeout_seconds)
-        self.tasks = Tasks(settings, lifecycle, self.hub, telemetry, self.closing, self.store)
+        self.tasks = Tasks(settings, lifecycle, self.events, telemetry, self.closing, self.store)
         self._access = access = Access(self.catalog, self.tasks)
 
         async def desk() -> Access:
@@ -116,7 +115,7 @@ class Runtime:
         task_methods = TaskMethods(access, settings)
         self._lists = Lists(access, settings, blueprint.about["instructions"], blueprint.list_changed)
         self._calls = Calls(access, settings, self._runner, self._rounds, task_methods)
-        self._streams = Streams(access, settings, self.hub, self._lists, task_methods, self.closing)
+        self._streams = Streams(access, settings, self.events, self._lists, task_methods, self.closing)
         self.server: Server[Any] = Server(self.name, **blueprint.about)
         register(self.server, self._lists, self._calls, self._streams)
 
@@ -168,7 +167,7 @@ class Runtime:
         if not self.closing.is_set():
             self.closing.set()
             self._streams.close()
-            self.hub.deliver(CLOSING)
+            self.events.deliver(CLOSING)
             self._worker.begin_hand_over()
 
     async def aclose(self) -> None:
@@ -177,15 +176,15 @@ class Runtime:
             task.cancel()
         await asyncio.gather(*self._background, return_exceptions=True)
         await self._leases.close()
-        await self.hub.close()
-        await self._upkeep.close()
+        await self.events.close()
+        await self._lazy_store.close()
 
     async def readiness(self) -> str | None:
         if self.closing.is_set():
             return "shutting down"
         survey = self._access.survey
         # A probe must not create a store for an app that may never need one.
-        if self._upkeep.opened or self.settings.store_url or survey.task_tools:
+        if self._lazy_store.opened or self.settings.store_url or survey.task_tools:
             try:
                 await (await self.store()).ping()
             except StoreError as error:
@@ -267,8 +266,8 @@ class Runtime:
         self._changed.discard(kind)
         self._start_worker()
         # A listener opens the store, so with none open an app that announced no changes has nobody to tell.
-        if self._upkeep.opened or self._announces_changes:
-            await self.hub.publish(Event("list", kind))
+        if self._lazy_store.opened or self._announces_changes:
+            await self.events.publish(Event("list", kind))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

@@ -94,11 +94,11 @@ def test_a_plain_stdio_server_imports_nothing_it_does_not_use(start, tmp_path):
         "dotenv",
         "uvloop",
         "httptools",
-        "ferrule.wire.http",
+        "ferrule.transport.http",
         "ferrule.auth.guard",
         "ferrule.serving.workers",
     }
-    assert "ferrule.wire.stdio.server" in imported
+    assert "ferrule.transport.stdio.server" in imported
     assert not imported & unused
 
 

@@ -24,11 +24,11 @@ from ferrule.auth.resource_metadata import metadata_routes, metadata_url
 from ferrule.auth.verifier import Verifier, VerifierUnavailable
 from ferrule.caller import Caller, owner_of
 from ferrule.errors import StoreError
-from ferrule.wire.exchange import EXCHANGE, Exchange, current_caller
+from ferrule.protocol.exchange import EXCHANGE, Exchange, current_caller
 
 if TYPE_CHECKING:
-    from ferrule.auth.sign_in import AuthorizationServer
     from ferrule.runtime import Runtime
+    from ferrule.sign_in import AuthorizationServer
 
 logger = logging.getLogger("ferrule.auth")
 
@@ -52,7 +52,7 @@ class Guard:
             self._own_verifiers.append(ApiKeys(auth.api_keys.get_secret_value()))
         self._sign_in: AuthorizationServer | None = None
         if signs_in:
-            from ferrule.auth import sign_in
+            from ferrule import sign_in
 
             self._sign_in = sign_in.AuthorizationServer(runtime)
             self._own_verifiers.append(self._sign_in)

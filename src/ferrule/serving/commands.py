@@ -10,7 +10,7 @@ from ferrule.errors import SettingsError
 from ferrule.serving import logs
 from ferrule.serving.process import Process
 from ferrule.serving.target import load_app, refuse_while_importing
-from ferrule.wire.stdio.descriptors import Descriptors
+from ferrule.transport.stdio.descriptors import Descriptors
 
 if TYPE_CHECKING:
     from ferrule.app import App

@@ -112,7 +112,7 @@ class HttpServer(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def listening(runtime: "Runtime", listener: socket.socket) -> AsyncIterator[HttpServer]:
-    from ferrule.wire.http import HttpApp
+    from ferrule.transport.http import HttpApp
 
     app = HttpApp(runtime)
     config = uvicorn.Config(

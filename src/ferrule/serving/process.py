@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import socket
 
     from ferrule.runtime import Runtime
-    from ferrule.wire.stdio.descriptors import Descriptors
+    from ferrule.transport.stdio.descriptors import Descriptors
 
 logger = logging.getLogger("ferrule.serving")
 
@@ -84,7 +84,7 @@ class Process:
                 http = await stack.enter_async_context(listening(self._runtime, self._listener))
                 transports.append(http.until_drained())
             if self._descriptors is not None:
-                from ferrule.wire.stdio.server import StdioServer
+                from ferrule.transport.stdio.server import StdioServer
 
                 transports.append(StdioServer(self._runtime, self._descriptors, self.stop).serve())
             self._started = True

@@ -1,1 +1,0 @@
-"""Runs one handler: its context, middleware, dependencies, steps and questions."""

@@ -1,0 +1,1 @@
+"""The handlers on the SDK's server, for both eras."""

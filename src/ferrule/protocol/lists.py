@@ -1,0 +1,117 @@
+"""What the server says that it has: capabilities, lists and completions."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from mcp import MCPError
+from mcp_types import INVALID_PARAMS
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+
+from ferrule.caller import Caller
+from ferrule.catalog import UI_EXTENSION, Entry, Resource, clean_text
+from ferrule.errors import ToolError
+from ferrule.protocol.access import Access, is_visible
+from ferrule.protocol.peer import TASKS_EXTENSION, RequestPeer
+from ferrule.runs import faults
+from ferrule.runs.journal import digest
+from ferrule.settings import Settings
+
+LISTS = {
+    "tools/list": "tools",
+    "prompts/list": "prompts",
+    "resources/list": "resources",
+    "resources/templates/list": "resourceTemplates",
+}
+
+
+@dataclasses.dataclass
+class Lists:
+    access: Access
+    settings: Settings
+    instructions: str | None
+    changing: bool
+    """Whether entries come and go while serving. If not, no client keeps a stream open to hear of it."""
+
+    def capabilities(self, *, modern: bool, notified: bool) -> dict[str, Any]:
+        """`notified` is false for a 2025 client with no session, which no notification can reach."""
+        survey = self.access.survey
+        lists = survey.lists
+        present = {**lists, "resources": lists["resources"] or lists["resourceTemplates"]}
+        capabilities: dict[str, Any] = {
+            kind: {"listChanged": True} if self.changing and notified else {}
+            for kind in ("tools", "prompts", "resources")
+            if present[kind] or self.changing
+        }
+        if survey.subscribable and notified:
+            capabilities["resources"]["subscribe"] = True
+        if survey.completes:
+            capabilities["completions"] = {}
+        if survey.asks:
+            capabilities["logging"] = {}
+        extensions: dict[str, Any] = {}
+        if survey.task_tools and modern:
+            extensions[TASKS_EXTENSION] = {}
+        elif survey.task_tools:
+            capabilities["tasks"] = {"cancel": {}, "requests": {"tools": {"call": {}}}}
+            # With neither a token nor a session, nothing says whose tasks to list.
+            if notified or self.access.protected:
+                capabilities["tasks"]["list"] = {}
+        if self.access.catalog.has_views:
+            extensions[UI_EXTENSION] = {}
+        return {**capabilities, "extensions": extensions} if extensions else capabilities
+
+    async def discover(self, peer: RequestPeer) -> dict[str, Any]:
+        await self.access.caller(peer)
+        return {
+            "supportedVersions": list(MODERN_PROTOCOL_VERSIONS),
+            "capabilities": self.capabilities(modern=True, notified=True),
+            "instructions": self.instructions,
+            **self._hints(personal=False),
+        }
+
+    def key(self, method: str, caller: Caller | None) -> Hashable | None:
+        if (name := LISTS.get(method)) is None:
+            return None
+        survey = self.access.survey
+        shown = bytes([is_visible(entry, caller) for entry in survey.filtered[name]])
+        return name, survey.revision, shown
+
+    async def page(self, peer: RequestPeer) -> dict[str, Any]:
+        name, caller = LISTS[peer.request.method], await self.access.caller(peer)
+        survey = self.access.survey
+        entries = [entry for entry in survey.lists[name] if is_visible(entry, caller)]
+        start = 0
+        if cursor := peer.params.get("cursor"):
+            # The cursor names an entry, so it means the same on every replica and after other changes.
+            start = next((index + 1 for index, entry in enumerate(entries) if _cursor(entry) == cursor), 0)
+            if not start:
+                raise MCPError(INVALID_PARAMS, "Invalid cursor. List again from the start.")
+        end = start + self.settings.page_size
+        result: dict[str, Any] = {name: [entry.listing(peer.modern) for entry in entries[start:end]]}
+        if end < len(entries):
+            result["nextCursor"] = _cursor(entries[end - 1])
+        return {**result, **self._hints(personal=bool(survey.filtered[name]))} if peer.modern else result
+
+    async def complete(self, peer: RequestPeer) -> dict[str, Any]:
+        params, caller = peer.params, await self.access.caller(peer)
+        if (entry := self.access.completable(params["ref"], caller)) is None:
+            raise MCPError(INVALID_PARAMS, "Unknown prompt or resource template.")
+        self.access.authorize(entry, caller)
+        argument, known = params["argument"], (params.get("context") or {}).get("arguments") or {}
+        try:
+            return {"completion": await entry.complete(argument["name"], argument["value"], known, caller)}
+        except ToolError as error:
+            raise MCPError(INVALID_PARAMS, clean_text(str(error))) from None
+        except (Exception, SystemExit) as error:
+            raise faults.internal(f"Completion for {entry.name!r}", error) from None
+
+    def _hints(self, *, personal: bool) -> Mapping[str, Any]:
+        return {
+            "ttlMs": self.settings.cache_ttl_ms,
+            "cacheScope": "private" if personal else self.settings.cache_scope,
+        }
+
+
+def _cursor(entry: Entry) -> str:
+    return digest(entry.kind, entry.uri if isinstance(entry, Resource) else entry.name)

@@ -1,0 +1,169 @@
+"""The client behind a live request, in either era and on either transport."""
+
+import asyncio
+import dataclasses
+import secrets
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from mcp import MCPError
+from mcp.server.context import ServerRequestContext
+from mcp.shared.message import ServerMessageMetadata
+from mcp_types import CLIENT_CAPABILITIES_META_KEY, CLIENT_INFO_META_KEY, LOG_LEVEL_META_KEY
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+from pydantic import BaseModel, RootModel
+from pydantic_core import to_jsonable_python
+from starlette.datastructures import Headers
+
+from ferrule.errors import ToolError
+from ferrule.protocol.exchange import EXCHANGE, Exchange
+from ferrule.runs.call import ClientInfo, Trace
+from ferrule.runs.context import LogLevel
+from ferrule.runs.subscriptions import Listener
+from ferrule.store import Event
+
+TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
+
+_LEVELS: tuple[str, ...] = get_args(LogLevel)
+
+Request = ServerRequestContext[Any, Any]
+
+
+class Outgoing(BaseModel):
+    """A request or notification for the SDK to send. As a dict, its parameters keep their nulls."""
+
+    method: str
+    params: dict[str, Any] | None = None
+
+
+@dataclasses.dataclass(slots=True)
+class Session:
+    """What is remembered of a 2025 client on stdio or in era legacy."""
+
+    listener: Listener
+    log_level: str = "info"
+    expiries: dict[Event, float] = dataclasses.field(default_factory=dict)
+    """On stdio, when the token ends under which each subscription was made."""
+    task_ids: dict[str, None] = dataclasses.field(default_factory=dict)
+
+
+class RequestPeer:
+    __slots__ = ("_sessions", "modern", "request")
+
+    def __init__(self, request: Request, sessions: Mapping[str, Session]) -> None:
+        self.request = request
+        self.modern = request.protocol_version in MODERN_PROTOCOL_VERSIONS
+        self._sessions = sessions
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.request.params or {}
+
+    @property
+    def meta(self) -> Mapping[str, Any]:
+        meta = self.params.get("_meta")
+        return meta if isinstance(meta, Mapping) else {}
+
+    @property
+    def exchange(self) -> Exchange | None:
+        """None on stdio."""
+        http = self.request.request
+        return None if http is None else http.scope[EXCHANGE]
+
+    @property
+    def session_key(self) -> str | None:
+        """None if the server keeps nothing between this client's requests."""
+        if self.modern:
+            return None
+        return "stdio" if (exchange := self.exchange) is None else exchange.session
+
+    @property
+    def session(self) -> Session | None:
+        return self._sessions.get(self.session_key or "")
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        http = self.request.request
+        return Headers() if http is None else http.headers
+
+    @property
+    def trace(self) -> Trace:
+        sent = Trace.read(self.meta)
+        return sent if sent.traceparent or sent.baggage else Trace.read(self.headers)
+
+    @property
+    def capabilities(self) -> Mapping[str, Any]:
+        if self.modern:
+            return self.meta.get(CLIENT_CAPABILITIES_META_KEY) or {}
+        if (declared := self.request.session.client_capabilities) is not None:
+            return declared.model_dump(mode="json", by_alias=True, exclude_none=True)
+        return (exchange.capabilities if (exchange := self.exchange) else None) or {}
+
+    @property
+    def follows_tasks(self) -> bool:
+        return TASKS_EXTENSION in (self.capabilities.get("extensions") or {})
+
+    @property
+    def client(self) -> ClientInfo:
+        info = self.meta.get(CLIENT_INFO_META_KEY) or {} if self.modern else {}
+        if not self.modern and (handshake := self.request.session.client_params) is not None:
+            info = dict(handshake.client_info)
+        return ClientInfo(
+            self.request.protocol_version, info.get("name"), info.get("version"), self.capabilities
+        )
+
+    @property
+    def answerable(self) -> Mapping[str, Any]:
+        if self.modern or (exchange := self.exchange) is None:
+            return self.capabilities
+        reachable = exchange.streams and (exchange.ask or self.request.session.can_send_request)
+        return self.capabilities if reachable else {}
+
+    async def progress(self, done: float, total: float | None, message: str | None) -> None:
+        await self.request.session.report_progress(done, total, message)
+        # With no listener nothing above yields, and a loop that only reports could not be cancelled.
+        await asyncio.sleep(0)
+
+    async def log(self, level: str, data: Any) -> None:
+        if level not in _LEVELS:
+            raise ValueError(f"the log level must be one of {', '.join(_LEVELS)}")
+        if self.modern:
+            wanted = self.meta.get(LOG_LEVEL_META_KEY)
+        else:
+            wanted = session.log_level if (session := self.session) else "info"
+        if wanted in _LEVELS and _LEVELS.index(level) >= _LEVELS.index(wanted):
+            data = to_jsonable_python(data, inf_nan_mode="strings", fallback=str)
+            await self.notify("notifications/message", {"level": level, "data": data})
+
+    async def notify(self, method: str, params: dict[str, Any] | None) -> None:
+        """On this request's own stream. From a notification's handler, on the session's."""
+        message: Any = Outgoing(method=method, params=params)
+        await self.request.session.send_notification(message, self.request.request_id)
+
+    async def ask(
+        self, question: Mapping[str, Any], timeout: float, meta: Mapping[str, Any] | None = None
+    ) -> Any:
+        """Put a question to a 2025 client, whose request stays open meanwhile."""
+        method, params = question["method"], dict(question.get("params") or {})
+        if params.get("mode") == "url":
+            params.setdefault("elicitationId", secrets.token_hex(16))
+        if meta:
+            params["_meta"] = {**params.get("_meta", {}), **meta}
+        exchange = self.exchange
+        try:
+            async with asyncio.timeout(timeout):
+                if exchange is not None and exchange.ask is not None:
+                    return await exchange.ask(method, params)
+                message: Any = Outgoing(method=method, params=params)
+                metadata = ServerMessageMetadata(related_request_id=self.request.request_id)
+                return (
+                    await self.request.session.send_request(message, RootModel[Any], metadata=metadata)
+                ).root
+        except TimeoutError:
+            raise ToolError(
+                f"No answer came within {timeout:g} seconds (MCP_ANSWER_TIMEOUT_SECONDS)."
+            ) from None
+        except MCPError as error:
+            raise ToolError(f"The client did not answer the question: {error.message}") from None
+        except ValueError:
+            return None

@@ -1,0 +1,282 @@
+"""What a handler can see of its call, and do during it."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from typing import Any, Literal, ParamSpec, TypeVar, overload
+
+from mcp_types import (
+    CreateMessageRequest,
+    CreateMessageResultWithTools,
+    ListRootsResult,
+    Root,
+    SamplingMessage,
+)
+
+from ferrule.caller import Caller
+from ferrule.catalog import Injected, Tool, clean_text
+from ferrule.errors import Declined, DefinitionError
+from ferrule.runs.attempt import Attempt, current_step
+from ferrule.runs.awaiting import Done, must_be_awaited, require_loop, running_loop
+from ferrule.runs.call import Call, ClientInfo, Trace
+from ferrule.runs.dialogue import ANSWER_TYPES, lacking
+from ferrule.runs.faults import CannotAsk
+from ferrule.runs.forms import form_schema, read_form
+from ferrule.runs.signals import Detach, Stop
+from ferrule.runs.steps import Steps
+
+P = ParamSpec("P")
+T = TypeVar("T")
+F = TypeVar("F")
+
+LogLevel = Literal["debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"]
+
+_NO_FALLBACK: Any = object()
+_YES_OR_NO = {
+    "type": "object",
+    "properties": {"confirm": {"type": "boolean", "title": "Yes"}},
+    "required": ["confirm"],
+}
+
+
+class Context(Injected):
+    """A handler gets one by declaring a parameter of this type."""
+
+    def __init__(self, call: Call, attempt: Attempt) -> None:
+        self._call = call
+        self._attempt = attempt
+        self.arguments: dict[str, Any] = dict(call.arguments)
+        """The arguments as sent. Middleware may change them: they are validated after it."""
+        self.state: dict[str, Any] = {}
+        """For middleware to pass values to the handler. Each run starts with it empty."""
+
+    @property
+    def method(self) -> str:
+        """`tools/call`, `resources/read` or `prompts/get`."""
+        return self._call.method
+
+    @property
+    def name(self) -> str:
+        """The name of the tool or prompt, or the URI of the resource."""
+        return self._call.name
+
+    @property
+    def caller(self) -> Caller | None:
+        """Who the token says is calling, or None if there was no token."""
+        self._call.personal = True
+        return self._call.caller
+
+    @property
+    def client(self) -> ClientInfo:
+        self._call.personal = True
+        return self._call.peer.client
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        """The HTTP headers, in any letter case. Empty on stdio. A task keeps all but credentials."""
+        self._call.personal = True
+        return self._call.peer.headers
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        """The request's parameters as sent, `_meta` included, and unchecked. Empty in a task."""
+        self._call.personal = True
+        return self._call.peer.params
+
+    @property
+    def trace(self) -> Trace:
+        return self._call.peer.trace
+
+    @property
+    def task_id(self) -> str | None:
+        return self._call.task_id
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the call was given up for good. False while it may go on, here or elsewhere."""
+        return self._attempt.cancelled
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds since the request arrived, or since a worker took the task."""
+        return time.monotonic() - self._call.received_at
+
+    @property
+    def input_responses(self) -> dict[str, Any] | None:
+        """The client's answers to the `InputRequiredResult` that the handler returned last."""
+        responses = self._attempt.run.dialogue.responses
+        return {
+            key: ANSWER_TYPES[response["method"]].model_validate(response["result"])
+            for key, response in responses.items()
+        } or None
+
+    @property
+    def request_state(self) -> str | None:
+        """The `request_state` of that result. It travelled sealed, so it can be trusted."""
+        return self._attempt.run.dialogue.state
+
+    @property
+    def idempotency_key(self) -> str:
+        """Inside a step: a key that is the same if the step is cut off and runs again."""
+        attempt, key = current_step.get((None, ""))
+        if attempt is not self._attempt:
+            raise DefinitionError(
+                "ctx.idempotency_key", "no step is running", "Read it inside the step's function"
+            )
+        return key
+
+    @overload
+    def step(
+        self, name: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Coroutine[Any, Any, T]: ...
+
+    @overload
+    def step(
+        self, name: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Coroutine[Any, Any, T]: ...
+
+    def step(
+        self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Coroutine[Any, Any, Any]:
+        """Call `fn` and record its result. When the handler runs again, return the record instead."""
+        require_loop("ctx.step")
+        return Steps(self._attempt).take(name, fn, args, kwargs)
+
+    @overload
+    async def ask(self, model: type[T], message: str, *, key: str | None = None) -> T: ...
+
+    @overload
+    async def ask(self, model: type[T], message: str, *, key: str | None = None, fallback: F) -> T | F: ...
+
+    @must_be_awaited
+    async def ask(
+        self, model: Any, message: str, *, key: str | None = None, fallback: Any = _NO_FALLBACK
+    ) -> Any:
+        """Have the user fill in a form, or raise `Declined`. `fallback` is for clients that cannot ask."""
+        if isinstance(model, str):
+            raise DefinitionError("ctx.ask", "the message came first", "Write ctx.ask(Model, message)")
+        if model is bool:
+            return await self._elicit(_form(message, _YES_OR_NO), _read_yes_or_no, key, fallback)
+        return await self._elicit(
+            _form(message, form_schema(model)), lambda content: read_form(model, content), key, fallback
+        )
+
+    @must_be_awaited
+    async def confirm(self, message: str, *, key: str | None = None, fallback: bool = _NO_FALLBACK) -> bool:
+        """Ask for a yes or no. Only a clear yes is True."""
+        try:
+            return await self.ask(bool, message, key=key, fallback=fallback)
+        except Declined:
+            return False
+
+    @must_be_awaited
+    async def visit(
+        self, url: str, message: str, *, key: str | None = None, fallback: bool = _NO_FALLBACK
+    ) -> bool:
+        """Ask the user to open a page: True once they agree to, or raise `Declined`."""
+        params = {"mode": "url", "message": clean_text(message), "url": url}
+        return bool(await self._elicit(params, lambda _: True, key, fallback))
+
+    @must_be_awaited
+    async def sample(
+        self,
+        messages: str | Sequence[SamplingMessage],
+        *,
+        max_tokens: int = 1024,
+        key: str | None = None,
+        fallback: Any = _NO_FALLBACK,
+        **options: Any,
+    ) -> CreateMessageResultWithTools:
+        """Ask the client's model. `options` are the request's own, such as `system_prompt`."""
+        said: Any = messages
+        if isinstance(messages, str):
+            said = [{"role": "user", "content": {"type": "text", "text": clean_text(messages)}}]
+        request = CreateMessageRequest.model_validate(
+            {"params": {"messages": said, "max_tokens": max_tokens, **options}}
+        ).model_dump(mode="json", by_alias=True, exclude_none=True)
+        return await self._answer(request, CreateMessageResultWithTools.model_validate, key, fallback)
+
+    @must_be_awaited
+    async def roots(self, *, key: str | None = None, fallback: list[Root] = _NO_FALLBACK) -> list[Root]:
+        """Ask the client which folders it works in."""
+        request = {"method": "roots/list", "params": {}}
+        return await self._answer(request, lambda r: ListRootsResult.model_validate(r).roots, key, fallback)
+
+    @must_be_awaited
+    async def become_task(self) -> None:
+        """In a tool with `ask_first=True`: go on as a task from here, if the client can follow one."""
+        entry = self._call.entry
+        if not isinstance(entry, Tool) or entry.task == "forbidden":
+            raise DefinitionError(
+                f"{entry.kind} {entry.name!r}",
+                "it cannot become a task",
+                'Declare task="optional", ask_first=True',
+            )
+        if self._call.may_detach:
+            await self._attempt.stop(Detach())
+
+    def progress(
+        self, done: float, total: float | None = None, message: str | None = None
+    ) -> Coroutine[Any, Any, None]:
+        """Say how far the work is. Await it; in a `def` that runs in a thread, just call it."""
+        if not math.isfinite(done) or (total is not None and not math.isfinite(total)):
+            raise ValueError("progress takes finite numbers")
+        return self._send(self._call.peer.progress(done, total, message and clean_text(message)))
+
+    def log(self, level: LogLevel, data: Any) -> Coroutine[Any, Any, None]:
+        """Send a log message to the client, if it wants this level. Use it like `progress`."""
+        return self._send(self._call.peer.log(level, clean_text(data) if isinstance(data, str) else data))
+
+    def _send(self, sending: Coroutine[Any, Any, None]) -> Coroutine[Any, Any, None]:
+        if running_loop() is self._attempt.loop:
+            return sending
+        if not self._attempt.over:
+            asyncio.run_coroutine_threadsafe(sending, self._attempt.loop).result()
+            return Done()
+        sending.close()
+        if current_step.get(None) is None or self._attempt.cancelled:
+            # Nothing else can stop a thread whose call has ended.
+            raise Stop("the call has ended")
+        return Done()
+
+    async def _elicit(
+        self, params: dict[str, Any], read: Callable[[Any], T], key: str | None, fallback: T
+    ) -> T:
+        def accepted(response: Mapping[str, Any]) -> T:
+            if response["action"] != "accept":
+                raise Declined(response["action"])
+            return read(response.get("content"))
+
+        return await self._answer({"method": "elicitation/create", "params": params}, accepted, key, fallback)
+
+    async def _answer(
+        self, request: dict[str, Any], read: Callable[[Any], T], key: str | None, fallback: T
+    ) -> T:
+        self._call.personal = True
+        question = self._attempt.identify(request, key)
+        answers = self._attempt.run.dialogue.answers
+        if question.id in answers:
+            try:
+                return read(answers[question.id])
+            except ValueError:
+                del answers[question.id]
+        if required := lacking(request, self._call.peer.answerable):
+            if fallback is _NO_FALLBACK:
+                raise CannotAsk(required)
+            return fallback
+        return await self._attempt.pause_for(question)
+
+
+Next = Callable[[Context], Awaitable[Any]]
+"""The rest of the middleware, then the handler."""
+
+
+def _form(message: str, schema: Mapping[str, Any]) -> dict[str, Any]:
+    return {"mode": "form", "message": clean_text(message), "requestedSchema": schema}
+
+
+def _read_yes_or_no(content: Any) -> bool:
+    if not isinstance(answer := (content or {}).get("confirm"), bool):
+        raise ValueError("neither yes nor no")
+    return answer

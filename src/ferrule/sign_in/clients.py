@@ -1,0 +1,145 @@
+"""Who a client is: what its metadata document says, or what it registered."""
+
+import dataclasses
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from mcp.shared.auth import OAuthClientMetadata
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+from ferrule.auth.client_metadata import (
+    ClientMetadataResolver,
+    ClientMetadataUnavailable,
+    InvalidClientMetadata,
+)
+from ferrule.auth.client_metadata.document import first_problem, locate
+from ferrule.sign_in import redirects
+from ferrule.sign_in.digests import digest, random_text
+from ferrule.sign_in.messages import OAuthError, unavailable
+from ferrule.sign_in.site import Site
+
+MAX_NAME_LENGTH = 80
+MAX_CLIENT_ID_LENGTH = 3000
+GRANT_TYPES = ("authorization_code", "refresh_token")
+
+
+@dataclass(frozen=True, slots=True)
+class Client:
+    id: str
+    name: str
+    redirect_uris: list[str]
+    refreshes: bool
+    secret: str | None = None
+    """The digest of its secret, if it has one."""
+    keys: str | dict[str, Any] | None = None
+    """If it signs assertions: its key set, or the URL of that."""
+
+
+def has_document(client_id: str) -> bool:
+    return "://" in client_id
+
+
+class Clients:
+    """A registration is sealed into the client's id. Nothing is stored, so a flood fills nothing."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self.resolver: ClientMetadataResolver = site.settings.client_resolver or ClientMetadataResolver()
+
+    async def find(self, client_id: str) -> Client:
+        if has_document(client_id):
+            return await self._from_document(client_id)
+        sealed = await self._site.unseal("client", client_id)
+        if sealed is None or not self._site.settings.dynamic_registration:
+            raise OAuthError(
+                "invalid_client",
+                "The app is not registered here. Remove this server from it, and add it again.",
+                401,
+            )
+        return Client(client_id, *sealed)
+
+    async def _from_document(self, url: str) -> Client:
+        try:
+            document = await self.resolver.resolve(url)
+        except InvalidClientMetadata as error:
+            raise OAuthError("invalid_client", f"The app's client_id is refused. {error}", 401) from None
+        except ClientMetadataUnavailable as error:
+            raise unavailable(f"The app's metadata document cannot be fetched. {error}") from None
+        signs = document.token_endpoint_auth_method == "private_key_jwt"
+        return Client(
+            id=url,
+            name=_readable(document.client_name),
+            redirect_uris=self._usable(list(document.redirect_uris)),
+            refreshes="refresh_token" in document.grant_types,
+            keys=(document.jwks or document.jwks_uri) if signs else None,
+        )
+
+    async def register(self, body: bytes) -> dict[str, Any]:
+        """RFC 7591. The answer says what was kept."""
+        try:
+            sent = from_json(body)
+            asked = OAuthClientMetadata.model_validate(sent)
+        except ValidationError as error:
+            about_redirects = error.errors()[0]["loc"][:1] == ("redirect_uris",)
+            code = "invalid_redirect_uri" if about_redirects else "invalid_client_metadata"
+            raise OAuthError(code, first_problem(error)) from None
+        except ValueError:
+            raise OAuthError("invalid_client_metadata", "The body is not JSON.") from None
+        if "authorization_code" not in asked.grant_types or "code" not in asked.response_types:
+            raise OAuthError("invalid_client_metadata", "A client must use the authorization code grant.")
+        # As typed: the model tidies URLs, and these are compared as text.
+        uris = self._usable(sent["redirect_uris"] or [])
+        if not uris:
+            raise OAuthError("invalid_redirect_uri", redirects.RULE)
+        method = asked.token_endpoint_auth_method or "client_secret_basic"
+        secret = random_text() if method.startswith("client_secret") else None
+        client = Client(
+            id="",
+            name=_readable(asked.client_name or ""),
+            redirect_uris=uris,
+            refreshes="refresh_token" in asked.grant_types,
+            secret=digest(secret) if secret else None,
+            keys=_registered_keys(asked) if method == "private_key_jwt" else None,
+        )
+        client_id = await self._site.seal("client", list(dataclasses.astuple(client)[1:]))
+        if len(client_id) > MAX_CLIENT_ID_LENGTH:
+            raise OAuthError(
+                "invalid_client_metadata", "The redirect URIs and keys take more than 2 KiB together."
+            )
+        return {
+            "client_id": client_id,
+            "client_id_issued_at": int(time.time()),
+            "client_name": client.name,
+            "redirect_uris": uris,
+            "token_endpoint_auth_method": method,
+            "grant_types": GRANT_TYPES if client.refreshes else GRANT_TYPES[:1],
+            "response_types": ["code"],
+            **({"client_secret": secret, "client_secret_expires_at": 0} if secret else {}),
+            **({"jwks_uri" if isinstance(client.keys, str) else "jwks": client.keys} if client.keys else {}),
+        }
+
+    def _usable(self, uris: list[str]) -> list[str]:
+        schemes = self._site.settings.redirect_schemes
+        return [uri for uri in dict.fromkeys(uris) if redirects.is_usable(uri, schemes)]
+
+
+def _registered_keys(asked: OAuthClientMetadata) -> str | dict[str, Any]:
+    if asked.jwks_uri and asked.jwks is None:
+        try:
+            locate(str(asked.jwks_uri))
+        except InvalidClientMetadata as error:
+            raise OAuthError("invalid_client_metadata", f"The jwks_uri is refused. {error}") from None
+        return str(asked.jwks_uri)
+    keys = asked.jwks.get("keys") if isinstance(asked.jwks, dict) else None
+    if asked.jwks_uri or not keys or not isinstance(keys, list) or not all(type(key) is dict for key in keys):
+        raise OAuthError("invalid_client_metadata", "private_key_jwt needs either jwks or jwks_uri.")
+    # What checks a signature is all text. A chain of certificates would not fit in the id.
+    return {"keys": [{name: part for name, part in key.items() if isinstance(part, str)} for key in keys]}
+
+
+def _readable(name: str) -> str:
+    """One short line, with nothing invisible that could turn the text around it."""
+    name = " ".join("".join(letter for letter in name if letter.isprintable() or letter.isspace()).split())
+    return (name if len(name) <= MAX_NAME_LENGTH else name[: MAX_NAME_LENGTH - 1] + "…") or "An unnamed app"

@@ -1,0 +1,145 @@
+"""The authorization server's routes, and how each kind of failure is answered."""
+
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+from urllib.parse import unquote
+
+from mcp.server.transport_security import RequestBodyLimitMiddleware
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from ferrule.auth.chain import OUTAGE_LOG_SECONDS
+from ferrule.auth.key_set import ALGORITHMS
+from ferrule.auth.verifier import VerifierUnavailable
+from ferrule.errors import StoreError
+from ferrule.sign_in import pages
+from ferrule.sign_in.browser import Browser
+from ferrule.sign_in.clients import GRANT_TYPES, Clients
+from ferrule.sign_in.credentials import Authenticator, Credentials
+from ferrule.sign_in.grants import Grants
+from ferrule.sign_in.messages import MAX_REQUEST_BYTES, NO_STORE, OAuthError, Parameters, unavailable
+from ferrule.sign_in.policy import Policy
+from ferrule.sign_in.site import Site
+from ferrule.sign_in.tokens import Tokens
+from ferrule.sign_in.upstream import Upstream
+
+logger = logging.getLogger("ferrule.sign_in")
+
+WELL_KNOWN = "/.well-known/oauth-authorization-server"
+_AUTH_METHODS = ("none", "client_secret_basic", "client_secret_post", "private_key_jwt")
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+class Endpoints:
+    def __init__(self, site: Site, policy: Policy) -> None:
+        self.site = site
+        grants = Grants(site)
+        self._upstream = Upstream(site.settings, policy.claim_names)
+        self._clients = Clients(site)
+        self._authenticator = Authenticator(site, self._clients, grants)
+        self._browser = Browser(site, policy, self._clients, grants, self._upstream)
+        self.tokens = Tokens(site, policy, grants, self._authenticator)
+        self._logged_at = -math.inf
+
+    async def aclose(self) -> None:
+        await self._upstream.aclose()
+        await self._authenticator.aclose()
+
+    def routes(self) -> list[Route]:
+        base = f"{self.site.runtime.prefix}/oauth"
+        routes = [
+            Route(WELL_KNOWN + unquote(self.site.path), self._metadata),
+            self._route("GET", f"{base}/authorize", self._browser.authorize, pages.failure),
+            self._route("POST", f"{base}/consent", self._browser.consent, pages.failure),
+            self._route("GET", f"{base}/callback", self._browser.callback, pages.failure),
+            self._route("POST", f"{base}/token", self._token, _as_json),
+            self._route("POST", f"{base}/revoke", self._revoke, _as_json),
+        ]
+        if self.site.settings.dynamic_registration:
+            routes.append(self._route("POST", f"{base}/register", self._register, _as_json))
+        return routes
+
+    def _route(
+        self, method: str, path: str, endpoint: Endpoint, show: Callable[[OAuthError], Response]
+    ) -> Route:
+        async def answer(request: Request) -> Response:
+            try:
+                return await endpoint(request)
+            except OAuthError as refusal:
+                error = refusal
+            except (StoreError, VerifierUnavailable) as outage:
+                if time.monotonic() - self._logged_at >= OUTAGE_LOG_SECONDS:
+                    self._logged_at = time.monotonic()
+                    logger.error("Signing in is unavailable: %s", outage)
+                error = unavailable("The server cannot sign anyone in just now. Try again in a moment.")
+            response = show(error)
+            if error.status in (429, 503):
+                response.headers["retry-after"] = "60" if error.status == 429 else "5"
+            return response
+
+        limit = Middleware(RequestBodyLimitMiddleware, MAX_REQUEST_BYTES)
+        return Route(path, answer, methods=[method], middleware=[limit])
+
+    async def _metadata(self, request: Request) -> Response:
+        # A plain dict, because the SDK's model would tidy the issuer, which clients compare as text.
+        site = self.site
+        document: dict[str, Any] = {
+            "issuer": site.issuer,
+            "authorization_endpoint": site.url("authorize"),
+            "token_endpoint": site.url("token"),
+            "revocation_endpoint": site.url("revoke"),
+            "response_types_supported": ["code"],
+            "response_modes_supported": ["query"],
+            "grant_types_supported": GRANT_TYPES,
+            "code_challenge_methods_supported": ["S256"],
+            "authorization_response_iss_parameter_supported": True,
+            "client_id_metadata_document_supported": True,
+        }
+        for endpoint in ("token_endpoint", "revocation_endpoint"):
+            document[f"{endpoint}_auth_methods_supported"] = _AUTH_METHODS
+            document[f"{endpoint}_auth_signing_alg_values_supported"] = sorted(ALGORITHMS)
+        if site.settings.dynamic_registration:
+            document["registration_endpoint"] = site.url("register")
+        # Not every scope: some clients ask for all that are listed.
+        if scopes := site.runtime.settings.auth.initial_scopes:
+            document["scopes_supported"] = scopes
+        return JSONResponse(document, headers={"cache-control": "max-age=300"})
+
+    async def _token(self, request: Request) -> Response:
+        credentials, form = await self._read(request)
+        if form["grant_type"] not in GRANT_TYPES:
+            raise OAuthError("unsupported_grant_type", f"The grant_type must be {' or '.join(GRANT_TYPES)}.")
+        self.site.check_resource(form)
+        issue = self.tokens.redeem if form["grant_type"] == "authorization_code" else self.tokens.refresh
+        answer = await issue(credentials, form)
+        return JSONResponse(answer.model_dump(exclude_none=True), headers=NO_STORE)
+
+    async def _revoke(self, request: Request) -> Response:
+        credentials, form = await self._read(request)
+        await self.tokens.revoke(credentials, form["token"])
+        return Response(headers=NO_STORE)
+
+    async def _register(self, request: Request) -> Response:
+        return JSONResponse(await self._clients.register(await request.body()), 201, NO_STORE)
+
+    async def _read(self, request: Request) -> tuple[Credentials, Parameters]:
+        if (
+            not request.headers.get("content-type", "")
+            .lower()
+            .startswith("application/x-www-form-urlencoded")
+        ):
+            raise OAuthError("invalid_request", "The body must be application/x-www-form-urlencoded.")
+        form = Parameters(await request.body())
+        return await self._authenticator.read(form, request.headers.get("authorization", "")), form
+
+
+def _as_json(error: OAuthError) -> Response:
+    challenge = {"www-authenticate": 'Basic realm="client"'} if error.status == 401 else {}
+    body = {"error": error.error, "error_description": error.description}
+    return JSONResponse(body, error.status, NO_STORE | challenge)

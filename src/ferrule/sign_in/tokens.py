@@ -1,0 +1,188 @@
+"""Issuing, rotating, revoking and verifying this server's own tokens.
+
+A refresh token is `frt_FAMILY.SECRET`, and an access token `fat_KEY.SECRET`, where KEY is the digest of
+FAMILY and names the grant in the store. So whoever shows FAMILY with an old secret once held a refresh token.
+"""
+
+import logging
+import math
+import re
+import time
+
+from mcp.shared.auth import OAuthToken
+
+from ferrule.auth.cache import TokenCache, fingerprint
+from ferrule.auth.claims import EXPIRED
+from ferrule.auth.verifier import InvalidToken
+from ferrule.caller import Caller
+from ferrule.sign_in.credentials import Authenticator, Credentials
+from ferrule.sign_in.digests import derive, digest, random_text, same
+from ferrule.sign_in.grants import Access, Grant, Grants, Rotation, Stored
+from ferrule.sign_in.messages import OAuthError, Parameters
+from ferrule.sign_in.policy import Policy
+from ferrule.sign_in.site import Site
+
+logger = logging.getLogger("ferrule.sign_in")
+
+REVOCATION_SECONDS = 5
+"""How long a replica trusts what it read about a token."""
+MAX_ACCESS_TOKENS = 16
+
+_ACCESS = re.compile(r"fat_([\w-]{43})\.[\w-]{43}", re.ASCII)
+_REFRESH = re.compile(r"frt_([\w-]{43})\.[\w-]{43}", re.ASCII)
+_VERIFIER = re.compile(r"[\w.~-]{43,128}", re.ASCII)
+
+
+class Tokens:
+    def __init__(self, site: Site, policy: Policy, grants: Grants, authenticator: Authenticator) -> None:
+        self._site = site
+        self._settings = site.settings
+        self._policy = policy
+        self._grants = grants
+        self._authenticator = authenticator
+        self._verified = TokenCache()
+
+    async def verify(self, token: str) -> Caller:
+        name = fingerprint(token)
+        if caller := self._verified.get(name):
+            return caller
+        found = _ACCESS.fullmatch(token)
+        if not found:
+            raise InvalidToken
+        asked_at = time.monotonic()
+        stored = await self._grants.find(found[1])
+        access = stored.grant.access.get(digest(token)) if stored else None
+        if not stored or not access or self._policy.objection(stored.grant.approval.claims):
+            raise InvalidToken("The token has expired or was revoked.")
+        if access.expires_at <= time.time():
+            raise InvalidToken(EXPIRED)
+        claims = stored.grant.approval.claims
+        caller = Caller(
+            subject=str(claims["sub"]),
+            issuer=str(self._settings.issuer),
+            tenant=self._policy.tenant(claims),
+            client_id=stored.grant.client_id,
+            scopes=frozenset(self._policy.permitted(claims, access.scopes)),
+            claims=claims,
+            expires_at=access.expires_at,
+        )
+        self._verified.put(name, caller, REVOCATION_SECONDS - (time.monotonic() - asked_at))
+        return caller
+
+    async def redeem(self, credentials: Credentials, form: Parameters) -> OAuthToken:
+        code, verifier = form["code"], form["code_verifier"]
+        # Derived, so that a second use of the code finds the grant, yet only with the right verifier.
+        family = derive(code, verifier)
+        approval = await self._grants.find_code(code)
+        if approval:
+            await self._authenticator.prove(credentials, approval)
+            if not _VERIFIER.fullmatch(verifier) or not same(digest(verifier), approval.request.challenge):
+                raise _invalid("The code_verifier does not fit the code_challenge.")
+            if form.get("redirect_uri") not in (None, approval.request.redirect_uri):
+                raise _invalid("The redirect_uri is not the one that the code was sent to.")
+        if not approval or not await self._grants.spend_code(code):
+            if stored := await self._grants.find(digest(family)):
+                await self._authenticator.prove(credentials, stored.grant.approval)
+                await self._end_for_reuse(stored, "code")
+            raise _invalid("The code is unknown, expired or used.")
+        settings, refresh_token = self._settings, f"frt_{family}.{random_text()}"
+        seconds = math.inf if approval.request.refreshes else settings.access_token_seconds
+        grant = Grant(
+            approval=approval,
+            client_id=credentials.client_id,
+            ends_at=time.time() + min(seconds, settings.lifetime_seconds),
+            refresh=digest(refresh_token),
+            access={},
+        )
+        grant, answer = self._issue(grant, family, refresh_token, approval.request.scopes)
+        for key in await self._grants.add(digest(family), grant):
+            await self._end(key)
+        return answer
+
+    async def refresh(self, credentials: Credentials, form: Parameters) -> OAuthToken:
+        token = form["refresh_token"]
+        family = found[1] if (found := _REFRESH.fullmatch(token)) else None
+        stored = await self._grants.find(digest(family)) if family else None
+        if stored:
+            await self._authenticator.prove(credentials, stored.grant.approval)
+        while family and stored and self._may_refresh(stored.grant):
+            rotated = self._rotate(stored.grant, family, token)
+            if not rotated:
+                await self._end_for_reuse(stored, "refresh token")
+                break
+            grant, successor = rotated
+            grant, answer = self._issue(grant, family, successor, self._narrow(grant, form.get("scope", "")))
+            if grant == stored.grant or await self._grants.replace(stored, grant):
+                return answer
+            stored = await self._grants.find(stored.key)
+        raise _invalid("The refresh token is unknown, expired or revoked.")
+
+    async def revoke(self, credentials: Credentials, token: str) -> None:
+        """Either kind of token ends the whole grant. An unknown one is no error (RFC 7009)."""
+        stored = None
+        if found := _REFRESH.fullmatch(token):
+            stored = await self._grants.find(digest(found[1]))
+        elif found := _ACCESS.fullmatch(token):
+            stored = await self._grants.find(found[1])
+            stored = stored if stored and digest(token) in stored.grant.access else None
+        if stored:
+            await self._authenticator.prove(credentials, stored.grant.approval)
+            await self._end(stored.key)
+
+    def _may_refresh(self, grant: Grant) -> bool:
+        live = grant.approval.request.refreshes and time.time() < grant.ends_at
+        return live and not self._policy.objection(grant.approval.claims)
+
+    def _rotate(self, grant: Grant, family: str, token: str) -> tuple[Grant, str] | None:
+        """The grant after this use of the token, and the token's successor. None if it was spent.
+
+        The successor is derived from the token, so racing requests get the same one and it is never stored.
+        """
+        rotation, now = grant.rotation, time.time()
+        if same(digest(token), grant.refresh):
+            rotation = Rotation(spent=grant.refresh, salt=random_text(), at=now)
+        elif (
+            not rotation
+            or not same(digest(token), rotation.spent)
+            or now >= rotation.at + self._settings.refresh_grace_seconds
+        ):
+            return None
+        successor = f"frt_{family}.{derive(token, rotation.salt)}"
+        return grant.model_copy(update={"refresh": digest(successor), "rotation": rotation}), successor
+
+    def _narrow(self, grant: Grant, scope: str) -> list[str]:
+        """Clients repeat what they first asked for, so a scope that they did not get is left out."""
+        granted, asked = grant.approval.request.scopes, self._policy.scopes.intersection(scope.split())
+        if asked and granted and asked.isdisjoint(granted):
+            raise OAuthError("invalid_scope", "A refresh cannot add scopes. Sign in again.")
+        return [name for name in granted if not asked or name in asked]
+
+    def _issue(
+        self, grant: Grant, family: str, refresh_token: str, asked: list[str]
+    ) -> tuple[Grant, OAuthToken]:
+        now, scopes = time.time(), self._policy.permitted(grant.approval.claims, asked)
+        token = f"fat_{digest(family)}.{derive(refresh_token, ' '.join(scopes))}"
+        live = {name: access for name, access in grant.access.items() if access.expires_at > now}
+        expires_at = min(now + self._settings.access_token_seconds, grant.ends_at)
+        access = live.setdefault(digest(token), Access(scopes=scopes, expires_at=expires_at))
+        newest = sorted(live.items(), key=lambda item: item[1].expires_at)[-MAX_ACCESS_TOKENS:]
+        answer = OAuthToken(
+            access_token=token,
+            expires_in=max(round(access.expires_at - now), 1),
+            scope=" ".join(scopes),
+            refresh_token=refresh_token if grant.approval.request.refreshes else None,
+        )
+        return grant.model_copy(update={"access": dict(newest)}), answer
+
+    async def _end_for_reuse(self, stored: Stored, what: str) -> None:
+        subject = stored.grant.approval.claims["sub"]
+        logger.warning("A spent %s of user %r was used again, so that sign-in is revoked.", what, subject)
+        await self._end(stored.key)
+
+    async def _end(self, key: str) -> None:
+        if await self._grants.remove(key):
+            self._verified.clear()
+
+
+def _invalid(description: str) -> OAuthError:
+    return OAuthError("invalid_grant", description)

@@ -1,1 +1,0 @@
-"""Change events, from the store to whoever listens."""

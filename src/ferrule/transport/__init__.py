@@ -1,0 +1,1 @@
+"""stdio and HTTP: the layers that carry messages to and from the SDK's server."""

@@ -1,1 +1,0 @@
-"""The protocol: handlers on the SDK's server, and the transports around it."""

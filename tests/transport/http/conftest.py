@@ -1,0 +1,45 @@
+import httpx2
+import pytest
+
+from ferrule.transport.http import reply
+from tests.support.http import Desk
+from tests.support.wire import LEGACY, MODERN
+
+
+@pytest.fixture(autouse=True)
+def _patient(monkeypatch):
+    """A busy machine must not turn a quick call into a stream."""
+    monkeypatch.setattr(reply, "SLOW_SECONDS", 60)
+
+
+@pytest.fixture
+def impatient(_patient, monkeypatch):
+    monkeypatch.setattr(reply, "SLOW_SECONDS", 0.15)
+
+
+@pytest.fixture
+def desk():
+    return Desk()
+
+
+@pytest.fixture
+def http():
+    with httpx2.Client(timeout=60, trust_env=False, verify=False) as client:
+        del client.headers["accept"]
+        yield client
+
+
+@pytest.fixture(params=["2026", "2025", "session"])
+def client(request, serve, connect):
+    """`client(app, **settings)` serves the app and returns a raw client of each kind in turn."""
+
+    def start(app, capabilities=None, headers=None, **settings):
+        url = serve(app, protocol_era="legacy" if request.param == "session" else "auto", **settings)
+        version = MODERN if request.param == "2026" else LEGACY
+        wire = connect(url, version=version, capabilities=capabilities, headers=headers)
+        wire.url, wire.kind = url, request.param
+        if version == LEGACY:
+            wire.initialize()
+        return wire
+
+    return start

@@ -1,0 +1,168 @@
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ferrule import Context
+from ferrule.transport.http import reply
+from tests.support.http import raw_post, request
+from tests.support.wire import ASKABLE, LEGACY, MODERN, eventually, messages, text
+
+COUNT = {"name": "count", "_meta": {"progressToken": "p"}}
+LISTEN = {"notifications": {"toolsListChanged": True}}
+HOLDS = pytest.mark.parametrize("tool", ["hold", "hold_with_context"])
+
+
+def open_stream(wire, method, params):
+    headers, body = request(method, params, wire.version)
+    return wire.http.stream("POST", wire.url, json=body, headers={**headers, **wire.headers})
+
+
+def test_a_call_with_nothing_ahead_of_its_result_gets_json(client, desk):
+    wire = client(desk.app)
+    for params in ({"name": "echo", "arguments": {"text": "x"}}, {"name": "count"}):
+        response = wire.post("tools/call", params)
+        assert response.headers["content-type"] == "application/json"
+        assert not response.json()["result"].get("isError")
+
+
+def test_progress_comes_on_a_stream_ahead_of_the_result(client, desk):
+    response = client(desk.app).post("tools/call", COUNT)
+    *progress, last = messages(response)
+    assert [message["params"]["progress"] for message in progress] == [1, 2]
+    assert text(last["result"]) == "counted"
+    assert response.headers["x-accel-buffering"] == "no"
+
+
+def test_accept_decides_the_form(client, desk):
+    wire = client(desk.app)
+    add = {"name": "add", "arguments": {"a": 1, "b": 2}}
+    for accept, params, form in [
+        ("application/json", COUNT, "application/json"),
+        ("Application/JSON; charset=utf-8", COUNT, "application/json"),
+        ("*/*, text/event-stream;q=0", COUNT, "application/json"),
+        ("*/*", add, "application/json"),
+        ("", add, "application/json"),
+        ("*/*", COUNT, "text/event-stream"),
+        ("text/event-stream", add, "text/event-stream"),
+        ("text/event-stream", {"name": "count"}, "text/event-stream"),
+    ]:
+        response = wire.post("tools/call", params, {"accept": accept})
+        assert response.headers["content-type"] == form, accept
+        assert text(list(messages(response))[-1]["result"]) in ("3", "counted")
+    assert wire.post("tools/call", add, {"accept": "text/html"}).status_code == 406
+
+
+@HOLDS
+def test_a_slow_call_is_kept_alive(client, desk, impatient, tool):
+    wire = client(desk.app, subscription_keepalive_seconds=0.02)
+    with open_stream(wire, "tools/call", {"name": tool}) as response:
+        lines = filter(None, response.iter_lines())
+        assert list(itertools.islice(lines, 3)) == [": keepalive"] * 3
+        desk.release.set()
+        assert sum("released" in line for line in lines) == 1
+
+
+@HOLDS
+@pytest.mark.parametrize("accept", ["application/json", "*/*"])
+def test_a_client_that_names_no_stream_gets_json_from_a_slow_call(client, desk, impatient, tool, accept):
+    wire = client(desk.app, subscription_keepalive_seconds=0.02)
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(wire.post, "tools/call", {"name": tool}, {"accept": accept})
+        eventually(lambda: desk.entered)
+        # A later call has turned into a stream by the time this returns, so the first is slow too.
+        with open_stream(wire, "tools/call", {"name": "hold"}):
+            desk.release.set()
+        assert text(call.result().json()["result"]) == "released"
+
+
+@HOLDS
+@pytest.mark.parametrize("version", [MODERN, LEGACY])
+@pytest.mark.parametrize("accept", ["application/json", "application/json, text/event-stream"])
+def test_a_disconnect_cancels_the_call(serve, desk, tool, version, accept):
+    headers, body = request("tools/call", {"name": tool}, version)
+    with raw_post(serve(desk.app), {**headers, "accept": accept}, body):
+        eventually(lambda: desk.entered)
+    assert eventually(lambda: desk.cancelled)
+
+
+def test_a_cancellation_with_no_session_touches_nobodys_call(serve, connect, desk):
+    wire = connect(serve(desk.app), version=LEGACY)
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(wire.call, "hold")
+        eventually(lambda: desk.entered)
+        assert wire.send({"method": "notifications/cancelled", "params": {"requestId": 1}}).status_code == 202
+        desk.release.set()
+        assert text(call.result()) == "released"
+
+
+def test_equal_ids_on_concurrent_requests_never_meet(serve, http, desk):
+    url = serve(desk.app)
+
+    def echo(number):
+        params = {"name": "echo", "arguments": {"text": str(number)}}
+        headers, body = request("tools/call", params, (MODERN, LEGACY)[number % 2])
+        return text(list(messages(http.post(url, json=body, headers=headers)))[-1]["result"])
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(echo, range(40))) == [str(number) for number in range(40)]
+
+
+def test_a_listen_stream_gets_keepalives_and_needs_a_client_that_takes_one(serve, connect, desk, impatient):
+    url = serve(desk.app, subscription_keepalive_seconds=0.02)
+    wire = connect(url)
+    wire.url = url
+    with open_stream(wire, "subscriptions/listen", LISTEN) as response:
+        comments = (line for line in response.iter_lines() if line.startswith(":"))
+        assert list(itertools.islice(comments, 3)) == [": keepalive"] * 3
+    assert wire.post("subscriptions/listen", LISTEN, {"accept": "application/json"}).status_code == 406
+
+
+def test_past_the_limit_a_call_gets_503_until_a_slot_is_free(client, desk, impatient):
+    wire = client(desk.app, max_concurrent_requests=1)
+    with open_stream(wire, "tools/call", {"name": "hold"}) as held:
+        refused = wire.post("tools/call", {"name": "count"}, {"accept": "application/json"})
+        assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+        assert "MCP_MAX_CONCURRENT_REQUESTS" in refused.text
+        assert wire.http.get(f"{wire.url}/health").status_code == 200
+        desk.release.set()
+        assert text(next(messages(held))["result"]) == "released"
+    assert eventually(lambda: wire.post("tools/list").is_success)
+
+
+def test_listen_streams_take_no_slot(serve, connect, desk):
+    wire = connect(serve(desk.app, max_concurrent_requests=1))
+    with wire.stream("subscriptions/listen", LISTEN) as stream:
+        assert next(stream)["method"] == "notifications/subscriptions/acknowledged"
+        assert text(wire.call("add", a=1, b=2)) == "3"
+
+
+@pytest.mark.parametrize("era", ["auto", "legacy"])
+def test_answers_take_no_slot(serve, connect, desk, era):
+    url = serve(desk.app, protocol_era=era, max_concurrent_requests=1)
+    wire = connect(url, version=LEGACY, capabilities=ASKABLE)
+    wire.initialize()
+    with wire.stream("tools/call", {"name": "confirm"}) as stream:
+        answer = {"id": next(stream)["id"], "result": {"action": "accept", "content": {"confirm": True}}}
+        assert wire.send(answer).status_code == 202
+        assert text(next(stream)["result"]) == "yes"
+
+
+@pytest.mark.parametrize("version", [MODERN, LEGACY])
+def test_a_reader_that_never_reads_loses_its_slot(serve, connect, desk, monkeypatch, version):
+    monkeypatch.setattr(reply, "STALL_SECONDS", 0.2)
+
+    @desk.app.tool
+    async def chatter(ctx: Context) -> None:
+        desk.entered.append(True)
+        try:
+            for done in itertools.count():
+                await ctx.progress(done, message="x" * 500_000)
+        finally:
+            desk.cancelled.append(True)
+
+    url = serve(desk.app, max_concurrent_requests=1)
+    with raw_post(url, *request("tools/call", {"name": "chatter", "_meta": {"progressToken": 1}}, version)):
+        eventually(lambda: desk.cancelled)
+        wire = connect(url)
+        assert eventually(lambda: wire.post("tools/list").is_success)
