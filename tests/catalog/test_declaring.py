@@ -163,7 +163,7 @@ def generator():
         (add, {"scope": ["a"]}, "no option 'scope'"),
         (add, {"scopes": ['a"b']}, "not an OAuth scope"),
         (add, {"task": True}, "task is True"),
-        (add, {"durable": True}, "durable=True needs tasks"),
+        (add, {"durable": True, "task": "forbidden"}, "durable=True needs tasks"),
         (add, {"ask_first": True}, "ask_first=True needs tasks"),
         (add, {"timeout": 0}, "timeout is 0"),
         (add, {"visible": Adder()}, "visible is not a plain function"),

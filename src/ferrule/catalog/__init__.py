@@ -6,7 +6,7 @@ from ferrule.catalog.handler import Depends, Handler, Injected
 from ferrule.catalog.module import Module
 from ferrule.catalog.plain import clean_text
 from ferrule.catalog.prompt import Prompt
-from ferrule.catalog.registry import Catalog
+from ferrule.catalog.registry import Catalog, Lifespan
 from ferrule.catalog.resource import Resource
 from ferrule.catalog.tool import Tool
 from ferrule.catalog.view import UI_EXTENSION, VIEW_MIME_TYPE, View
@@ -22,6 +22,7 @@ __all__ = [
     "Handler",
     "Image",
     "Injected",
+    "Lifespan",
     "Link",
     "Message",
     "Middleware",

@@ -51,6 +51,8 @@ class Entry:
         self.handler = Handler.of(fn, subject, options.get("thread", True))
         self.scopes = read_scopes(options.get("scopes", ()), subject)
         self.visible = read_visible(options.get("visible"), subject)
+        self.listed: bool = True
+        """False for an entry that can be used by name, but is in no list."""
         self.timeout = options.get("timeout")
         if self.timeout is not None and not (isinstance(self.timeout, int | float) and self.timeout > 0):
             raise DefinitionError(

@@ -1,5 +1,8 @@
 """The decorators that declare tools, resources and prompts."""
 
+import contextlib
+import functools
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, Unpack, overload
 
@@ -7,9 +10,10 @@ from ferrule.catalog import hints
 from ferrule.catalog.completion import Completable
 from ferrule.catalog.entry import Middleware, Options, Policy, Visible, read_scopes, read_visible
 from ferrule.catalog.handler import is_async, name_of
+from ferrule.catalog.loader import Loader
 from ferrule.catalog.prompt import Prompt
 from ferrule.catalog.registry import Catalog
-from ferrule.catalog.resource import Page, Resource, ResourceOptions
+from ferrule.catalog.resource import Resource, ResourceOptions, ViewResource
 from ferrule.catalog.tool import Tool, ToolOptions
 from ferrule.errors import DefinitionError
 
@@ -91,7 +95,9 @@ class Module:
         else:
             everything = (*self.catalog.prompts.values(), *self.catalog.templates.values())
             entries = [
-                entry for entry in everything if entry.handler.fn == target and not isinstance(entry, Page)
+                entry
+                for entry in everything
+                if entry.handler.fn == target and not isinstance(entry, ViewResource)
             ]
         if not entries:
             problem = (
@@ -120,6 +126,47 @@ class Module:
         self.catalog.touch()
         return fn
 
+    @overload
+    def loader(self, fn: F, /, *, wait: float = 5, timeout: float = 120) -> F: ...
+    @overload
+    def loader(self, /, *, wait: float = 5, timeout: float = 120) -> Callable[[F], F]: ...
+    def loader(self, fn: Any = None, /, *, wait: float = 5, timeout: float = 120) -> Any:
+        """Register an `async def` that adds and removes this module's entries. It may take the module.
+
+        It runs at first need, after `reload`, and after a failure, with backoff.
+
+        Args:
+            wait: Seconds into a run after which requests go on without its entries.
+            timeout: Seconds after which a run is cancelled, and counts as failed.
+        """
+
+        def declare(fn: F) -> F:
+            subject = f"loader {name_of(fn)!r} of module {self.name!r}"
+            if not is_async(fn):
+                raise DefinitionError(subject, "it is not an async function", "Write an `async def`")
+            self.catalog.add_hooks(loaders=[Loader(self._bound(fn), subject, wait, timeout)])
+            return fn
+
+        return declare if fn is None else declare(fn)
+
+    def reload(self) -> None:
+        """Have this module's loaders, and those of the modules it includes, run again at the next need."""
+        for loader in self.catalog.loaders:
+            loader.reload()
+
+    def lifespan(self, hook: F) -> F:
+        """An async generator that runs up to its `yield` at start-up, and on from there at shutdown.
+
+        It may take the module or app that it is declared on.
+        """
+        if not inspect.isasyncgenfunction(inspect.unwrap(hook)):
+            raise DefinitionError(
+                "lifespan", "it is not an async generator", "Write an `async def` with one `yield`"
+            )
+        manager = contextlib.asynccontextmanager(hook) if inspect.isasyncgenfunction(hook) else hook
+        self.catalog.add_hooks(lifespans=[self._bound(manager)])
+        return hook
+
     def include(self, module: "Module", prefix: str | None = None) -> None:
         """Serve what `module` has, now and later. With `prefix="shop"`, `buy` is `shop_buy`; URIs stay."""
         if not isinstance(module, Module):
@@ -139,6 +186,14 @@ class Module:
         self.catalog.remove(
             "resource", uri, self.catalog.resources.get(uri) or self.catalog.templates.get(uri)
         )
+
+    def _bound(self, hook: Callable[..., Any]) -> Callable[[], Any]:
+        """The hook with no parameter left: one that needs an argument gets this module."""
+        try:
+            hints.signature(hook).bind()
+        except TypeError:
+            return functools.partial(hook, self)
+        return hook
 
 
 def _positional(first: Any, options: Any) -> Any:

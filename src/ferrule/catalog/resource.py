@@ -114,7 +114,7 @@ class Resource(Completable):
                 )
 
 
-class Page(Resource):
+class ViewResource(Resource):
     """The `ui://` resource of a view. It is guarded exactly as its owner is."""
 
     def __init__(self, owner: Tool | Resource, view: View) -> None:
@@ -125,7 +125,7 @@ class Page(Resource):
         self.uri = owner.view_uri
         self.template = _parse(self.uri, owner.handler.subject)
         self.scopes, self.visible, self._policies = owner.scopes, owner.visible, owner._policies
-        self.origin = owner.origin
+        self.origin, self.listed = owner.origin, owner.listed
         self.subscribable = False
         self.mime_type = VIEW_MIME_TYPE
         self.view = None

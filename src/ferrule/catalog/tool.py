@@ -32,6 +32,7 @@ class ToolOptions(Options, total=False):
     destructive: bool
     idempotent: bool
     open_world: bool
+    listed: bool
     task: TaskSupport
     durable: bool
     ask_first: bool
@@ -48,8 +49,9 @@ class Tool(Entry):
         subject = f"tool {name!r}"
         check_options(options, ToolOptions, subject)
         super().__init__(fn, name, subject, options)
-        self.task: TaskSupport = options.get("task", "forbidden")
+        self.listed = options.get("listed", True)
         self.durable = options.get("durable", False)
+        self.task: TaskSupport = options.get("task", "optional" if self.durable else "forbidden")
         self.ask_first = options.get("ask_first", False)
         self._check_task(subject)
         self.view: View | None = view_of(options.get("view"))
