@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from ferrule.serving import load_app
+from ferrule.cli.targets import load_app
 from ferrule.testing import Client
 from tests.support.needs import ROOT
 

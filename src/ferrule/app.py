@@ -8,7 +8,7 @@ import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from mcp_types import Icon
 from opentelemetry.metrics import MeterProvider
@@ -16,11 +16,11 @@ from opentelemetry.trace import TracerProvider
 from starlette.types import Receive, Scope, Send
 
 from ferrule.catalog import Module
-from ferrule.errors import DefinitionError
+from ferrule.errors import DefinitionError, SettingsError
 from ferrule.runs.awaiting import Done, running_loop
 from ferrule.runs.tasks.waiting import add_waiting_tools
 from ferrule.runtime import Blueprint, Runtime
-from ferrule.settings import Settings, load_settings
+from ferrule.settings import Settings, SettingsOptions, load_settings
 from ferrule.store import Event, Store
 from ferrule.store.events import resource_event
 from ferrule.telemetry import Telemetry
@@ -50,7 +50,7 @@ class App(Module):
         store: Store | None = None,
         tracer_provider: TracerProvider | None = None,
         meter_provider: MeterProvider | None = None,
-        **settings: Any,
+        **settings: Unpack[SettingsOptions],
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise DefinitionError(
@@ -72,7 +72,8 @@ class App(Module):
         self._blueprint = Blueprint(
             name, about, self.catalog, list_changed, self.dependency_overrides, self._live
         )
-        self._settings = settings
+        self.declared_settings = settings
+        """The settings that were given as keywords, before any other source is read."""
         self._store = store
         self._providers = tracer_provider, meter_provider
         self._lifespans: list[Callable[[], AbstractAsyncContextManager[object]]] = []
@@ -117,11 +118,14 @@ class App(Module):
         sending.result()
         return Done()
 
-    def run(self, **flags: Any) -> None:
+    def run(self, **flags: Unpack[SettingsOptions]) -> None:
         """Serve until told to stop, on stdio unless a setting or `transport=` says otherwise."""
         from ferrule.serving import serve
 
-        serve(self, **flags)
+        try:
+            serve(self.runtime, flags)
+        except SettingsError as error:
+            raise SystemExit(str(error)) from error
 
     def mount(self, parent: "Starlette", prefix: str = "") -> None:
         """Serve from a Starlette or FastAPI app at `prefix`/mcp, starting and stopping with it."""
@@ -129,16 +133,16 @@ class App(Module):
 
         mount(self, parent, prefix)
 
-    def replica(self, **flags: Any) -> "HttpApp":
+    def replica(self, store: Store | None = None, **flags: Unpack[SettingsOptions]) -> "HttpApp":
         """An independent ASGI app. `flags` are settings that win over every other source."""
         from ferrule.transport.http import HttpApp
 
-        return HttpApp(self.runtime(**flags))
+        return HttpApp(self.runtime(store, **flags))
 
     def runtime(self, store: Store | None = None, **flags: Any) -> Runtime:
         """Load the settings and compose the parts. Nothing starts. A store given here is not closed."""
         env_file = self.file and self.file.parent / ".env"
-        settings = load_settings(code=self._settings, flags=flags, env_file=env_file)
+        settings = load_settings(code=self.declared_settings, flags=flags, env_file=env_file)
         telemetry = Telemetry(*self._providers)
         if store is not None:
             return Runtime(self._blueprint, settings, store, telemetry, owns_store=False)

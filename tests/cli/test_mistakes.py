@@ -125,5 +125,6 @@ def test_run_imports_no_other_command(write_app):
     assert {name for name in modules if name.startswith("ferrule.cli.")} == {
         "ferrule.cli.run",
         "ferrule.cli.options",
+        "ferrule.cli.targets",
     }
     assert "rich" not in modules

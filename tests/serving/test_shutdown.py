@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.stdio import LISTEN, call
+from tests.support.stdio import LISTEN, call, write_app
 from tests.support.wire import eventually, text
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -54,6 +54,21 @@ def test_a_stuck_thread_gets_an_error_reply_and_is_left_behind_on_http(start, co
     assert server.wait() == 0
     assert (tmp_path / "shutdown.ran").exists()
     assert "these threads have not ended" in server.log
+
+
+def test_a_program_goes_on_after_run_and_still_leaves_a_stuck_pool_behind(start, tmp_path):
+    after = """
+import concurrent.futures, gc, threading, time
+pool = concurrent.futures.ThreadPoolExecutor()
+pool.submit(threading.Event().wait)
+app.run()
+gc.collect()
+time.sleep(2)
+print("went on", file=sys.stderr)
+"""
+    server = start(python=[write_app(tmp_path, after)])
+    assert server.finish() == []
+    assert "these threads have not ended" in server.log.partition("went on")[2]
 
 
 def test_a_call_that_outlasts_the_grace_gets_an_error_on_stdio(start, tmp_path):

@@ -44,6 +44,31 @@ def test_workers_share_a_port_are_replaced_and_stop_together(start, connect, tmp
     assert f"Worker {first} ended" in server.log
 
 
+def test_a_replacement_that_dies_as_it_starts_is_replaced_later(start, connect, tmp_path):
+    hold = """
+@app.on_startup
+async def hold():
+    if (HERE / "hold").exists():
+        (HERE / f"{os.getpid()}.held").touch()
+        await gate("start")
+"""
+    server = start(*WORKERS, extra=hold + SIGN_IN_AND_OUT)
+    client = connect(server.url())
+    first, second = pids(tmp_path, "up")
+    (tmp_path / "hold").touch()
+    killed = {first}
+    psutil.Process(first).kill()
+    for delay in ("0.5", "1"):
+        [starting] = eventually(lambda: pids(tmp_path, "held") - killed)
+        killed.add(starting)
+        psutil.Process(starting).kill()
+        eventually(lambda delay=delay: f"Starting another in {delay} s" in server.log)
+        assert int(text(client.call("pid"))) == second
+    (tmp_path / "start.go").touch()
+    eventually(lambda: len(pids(tmp_path, "up")) == 3)
+    assert server.popen.poll() is None
+
+
 def test_workers_stop_when_their_supervisor_is_killed(start, tmp_path):
     server = start(*WORKERS, extra=SIGN_IN_AND_OUT)
     server.url()

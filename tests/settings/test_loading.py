@@ -215,8 +215,8 @@ def test_a_group_in_code_merges_with_variables_and_a_flag_replaces_it(load):
 @pytest.mark.parametrize(
     ("typed", "meant"),
     [
-        ("JWKS_URL", "JWKS_URI"),
-        ("AUTH_SERVER_URI", "AUTH_SERVER_URL"),
+        ("MCP_TENNANT_CLAIM", "MCP_TENANT_CLAIM"),
+        ("MCP_RATE_LIMITS", "MCP_RATE_LIMIT"),
         ("MCP_API_KEY", "MCP_API_KEYS"),
         ("MPC_API_KEYS", "MCP_API_KEYS"),
         ("SIGNIN_ISSUER", "SIGN_IN_ISSUER"),
@@ -233,10 +233,20 @@ def test_a_misspelt_auth_variable_stops_start_up(load, typed, meant):
 
 
 def test_another_programs_variable_may_resemble_an_auth_setting(load):
-    theirs = {"TOKEN_ISSUERS": "theirs"}
-    assert load(file="TOKEN_ISSUER=", **theirs).auth.issuer is None
-    assert load(TOKEN_ISSUER="ours", **theirs).auth.issuer == "ours"
-    assert load({"auth": Auth(issuer="ours")}, **theirs).auth.issuer == "ours"
+    theirs = {"MCP_API_KEY": "theirs"}
+    assert load(file="MCP_API_KEYS=", **theirs).auth.api_keys is None
+    assert load(MCP_API_KEYS="ours", **theirs).auth.api_keys.get_secret_value() == "ours"
+    assert load({"auth": Auth(api_keys="ours")}, **theirs).auth.api_keys.get_secret_value() == "ours"
+    assert not load(TOKEN_ISSUERS="theirs", JWKS_URL="theirs").auth.active
+
+
+def test_the_log_level_has_a_synonym(load):
+    assert load(NITROSTACK_LOG_LEVEL=" DEBUG").log_level == "debug"
+    assert load({"log_level": "error"}, file="nitrostack_log_level=debug").log_level == "debug"
+    assert load(NITROSTACK_LOG_LEVEL="debug", MCP_LOG_LEVEL="error").log_level == "error"
+    assert load(file="MCP_LOG_LEVEL=error", NITROSTACK_LOG_LEVEL="debug").log_level == "debug"
+    with pytest.raises(SettingsError, match="NITROSTACK_LOG_LEVEL in the environment is 'loud'"):
+        load(NITROSTACK_LOG_LEVEL="loud")
 
 
 def test_a_relative_store_in_the_file_lies_beside_the_file(load, tmp_path):

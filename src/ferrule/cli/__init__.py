@@ -1,34 +1,34 @@
 """The `ferrule` command. Each subcommand has a module, which is imported when it is used."""
 
-import importlib
 import io
+import pkgutil
 import sys
 from typing import Any
 
 import click
 
 COMMANDS = {
-    "new": "new",
-    "dev": "dev",
-    "run": "run",
-    "worker": "worker",
-    "list": "listing",
-    "call": "call",
-    "check": "check",
-    "tasks": "tasks",
-    "install": "install",
+    "new": "new:command",
+    "dev": "dev:command",
+    "run": "run:run",
+    "worker": "run:worker",
+    "list": "listing:command",
+    "call": "call:command",
+    "check": "check:command",
+    "tasks": "tasks:command",
+    "install": "install:command",
 }
 INTERRUPTED = 130
 
 
-class Commands(click.Group):
+class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"ferrule.cli.{COMMANDS[cmd_name]}").command
+        command: click.Command = pkgutil.resolve_name(f"ferrule.cli.{COMMANDS[cmd_name]}")
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -47,7 +47,7 @@ class Commands(click.Group):
 
 
 @click.group(
-    cls=Commands,
+    cls=_LazyGroup,
     # Never run: click looks among their names for the one that a misspelt command meant.
     commands=[click.Command(name) for name in COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -38,7 +38,7 @@ async def examine(target: str, token: str | None) -> Report:
         report.findings += await _readiness(endpoint)
         return report
 
-    app = targets.load(target)
+    app = targets.load_app(target)
     runtime = app.runtime()
     async with endpoints.in_process(app) as endpoint:
         await _visit(report, endpoint)

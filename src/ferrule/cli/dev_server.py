@@ -6,7 +6,8 @@ import click
 
 from ferrule.cli import options
 from ferrule.cli.failures import explain
-from ferrule.serving import load_app, serve
+from ferrule.cli.targets import load_app
+from ferrule.serving import serve
 
 
 @click.command()
@@ -15,6 +16,7 @@ from ferrule.serving import load_app, serve
 @options.host
 @options.port
 def main(target: str, url_file: Path, host: str | None, port: int | None) -> None:
+    """Write the app's URL to `url_file`, and serve it."""
     try:
         app = load_app(target)
         # Only this process imports the app, and so only it can know an address that the code sets.
@@ -24,7 +26,7 @@ def main(target: str, url_file: Path, host: str | None, port: int | None) -> Non
         draft = url_file.with_suffix(".new")
         draft.write_text(f"http://{address}:{settings.port}{settings.path}", "utf-8")
         draft.replace(url_file)
-        serve(app, transport="http", host=host, port=port, shutdown_grace_seconds=1)
+        serve(app.runtime, {"transport": "http", "host": host, "port": port, "shutdown_grace_seconds": 1})
     except Exception as error:
         raise explain(error) from None
 

@@ -12,7 +12,7 @@ import httpx2
 from ferrule.caller import Caller
 from ferrule.cli import targets
 from ferrule.cli.connection import Endpoint
-from ferrule.cli.text import printable
+from ferrule.cli.text import printable, stdout_reserved
 
 if TYPE_CHECKING:
     from ferrule.app import App
@@ -40,7 +40,9 @@ def endpoint_for(
         raise click.UsageError("--token is for a URL. A file takes --as and --scope.")
     if granted and not user:
         raise click.UsageError("Scopes belong to a user. Add --as USER.")
-    return in_process(targets.load(target), Caller(user, scopes=granted) if user else None)
+    with stdout_reserved():
+        app = targets.load_app(target)
+    return in_process(app, Caller(user, scopes=granted) if user else None)
 
 
 def remote(url: str, token: str | None) -> Endpoint:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from ferrule.cli.targets import TargetError
 from ferrule.cli.text import printable
 from ferrule.errors import DefinitionError, SettingsError, StoreError
 
@@ -31,8 +32,6 @@ def explain(error: BaseException) -> BaseException:
     error = sole_cause(error)
     if isinstance(error, click.ClickException | click.Abort | click.exceptions.Exit | BrokenPipeError):
         return error
-
-    from ferrule.serving import TargetError
 
     if isinstance(error, TargetError | SettingsError | StoreError):
         return Failure(str(error))

@@ -15,8 +15,8 @@ import click
 from ferrule.cli import jsonc, options
 from ferrule.cli.clients import CLIENTS
 from ferrule.cli.failures import Failure
-from ferrule.cli.targets import load, split
-from ferrule.cli.text import print_json, printable
+from ferrule.cli.targets import load_app, split
+from ferrule.cli.text import print_json, printable, stdout_reserved
 
 MAX_FILE_BYTES = 64 * 1024 * 1024
 BOM = "\ufeff"
@@ -50,7 +50,8 @@ def command(
         file = Path(known.project_file).absolute()
     else:
         raise click.UsageError(f"{known.title} has no configuration for a project. Leave out --project.")
-    app = load(target)
+    with stdout_reserved():
+        app = load_app(target)
     # Clients build tool names from the server's name, and models take only these characters.
     name = name or re.sub(r"[^A-Za-z0-9_-]+", "-", app.name).strip("-") or "server"
     entry = {**({"type": "stdio"} if known.typed else {}), **_launch(target)}

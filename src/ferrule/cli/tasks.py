@@ -9,9 +9,9 @@ import click
 
 from ferrule.cli import options
 from ferrule.cli.failures import Failure
-from ferrule.cli.targets import load
+from ferrule.cli.targets import load_app
 from ferrule.cli.task_text import print_change, print_list, print_task
-from ferrule.cli.text import one_line, print_json
+from ferrule.cli.text import one_line, print_json, stdout_reserved
 from ferrule.store import FINISHED, Event, Status, Store, Task
 
 if TYPE_CHECKING:
@@ -136,7 +136,8 @@ def _on_store(target: str, work: Callable[["Runtime"], Awaitable[T]]) -> T:
     """The runtime is never started, so neither a worker nor a start-up hook runs."""
     from ferrule.settings import Auth, SignIn
 
-    app = load(target)
+    with stdout_reserved():
+        app = load_app(target)
 
     async def run() -> T:
         async with contextlib.aclosing(app.runtime(auth=Auth(), sign_in=SignIn())) as runtime:

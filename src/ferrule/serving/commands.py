@@ -1,107 +1,106 @@
 """The ways to run an app until it is told to stop."""
 
+import contextlib
+import contextvars
 import gc
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ferrule.errors import SettingsError
 from ferrule.serving import logs
-from ferrule.serving.process import Process
-from ferrule.serving.target import load_app, refuse_while_importing
+from ferrule.serving.process import ServerProcess
+from ferrule.settings.exposure import refuse_exposure
 from ferrule.transport.stdio.descriptors import Descriptors
 
 if TYPE_CHECKING:
-    from ferrule.app import App
     from ferrule.runtime import Runtime
 
 logger = logging.getLogger("ferrule.serving")
 
+MakeRuntime = Callable[..., "Runtime"]
+"""Takes settings as keywords, which win over every other source. The first call may import the app."""
 
-def serve(app: "App", **flags: Any) -> None:
-    """Serve `app`. A bad setting ends the program with its message and no traceback."""
-    refuse_while_importing()
+_refusal = contextvars.ContextVar[Exception | None]("ferrule.serving.refusal", default=None)
+
+
+@contextlib.contextmanager
+def refusing_to_serve(error: Exception) -> Iterator[None]:
+    """Make `serve` raise `error` within the block, such as while an app's file is imported."""
+    token = _refusal.set(error)
     try:
-        runtime = _prepare(app, flags)
-        _serve(app, runtime, flags, None if runtime.settings.transport == "http" else Descriptors())
-    except SettingsError as error:
-        raise SystemExit(str(error)) from error
+        yield
+    finally:
+        _refusal.reset(token)
 
 
-def run_target(target: str, *, workers: int = 1, **flags: Any) -> None:
-    """Import `target` and serve it. Raises `TargetError` or `SettingsError`."""
-    if workers < 1:
-        raise SettingsError(f"--workers is {workers}. It takes a whole number above 0.")
+def serve(make_runtime: MakeRuntime, flags: Mapping[str, Any], workers: int = 1) -> None:
+    """Serve until told to stop. With several workers, `make_runtime` is pickled and sent to each."""
+    if error := _refusal.get():
+        raise error
     # The app may choose its own transport, and may print before we can ask it.
     descriptors = None if flags.get("transport") == "http" else Descriptors()
-    # Importing makes almost no garbage, and a tenth of its time would go on looking for some.
-    gc.disable()
-    try:
-        app = load_app(target)
-        runtime = _prepare(app, flags)
-    finally:
-        gc.enable()
-    if descriptors is not None and runtime.settings.transport == "http":
+    runtime = _prepare(make_runtime, flags)
+    settings = runtime.settings
+    if descriptors is not None and settings.transport == "http":
         descriptors.give_back()
         descriptors = None
-    if workers == 1:
-        _serve(app, runtime, flags, descriptors)
-        return
+    if workers > 1:
+        from ferrule.serving.workers import refuse_unshared_state
 
-    from ferrule.serving import http
-    from ferrule.serving.workers import check, supervise
-
-    check(runtime.settings)
-    http.raise_descriptor_limit(runtime.settings)
-    with http.bind(runtime.settings) as listener:
-        flags = {**flags, "port": listener.getsockname()[1]}
-        announce = partial(_announce, _rebuild(app, flags), f" with {workers} workers")
-        supervise(target, flags, listener, workers, announce)
-
-
-def work(app: "App", **flags: Any) -> None:
-    """Run the app's tasks and serve no client."""
-    refuse_while_importing()
-    runtime = _prepare(app, {**flags, "run_tasks": True})
-    announce = partial(logger.info, "Running the tasks of %s %s.", runtime.name, runtime.version)
-    Process(runtime, on_ready=announce).run()
-
-
-def _prepare(app: "App", flags: Mapping[str, Any]) -> "Runtime":
-    # What was imported lives as long as the process. Each full collection would spend 50 ms walking it.
-    gc.freeze()
-    with logs.held_back() as records:
-        runtime = app.runtime(**flags)
-    logs.configure_logging(runtime.settings)
-    logs.release(records)
-    if runtime.settings.transport == "stdio" and (flags.get("host") or flags.get("port")):
-        logger.warning("The host and port have no use on stdio. Add --transport http to listen on them.")
-    return runtime
-
-
-def _rebuild(app: "App", flags: Mapping[str, Any]) -> "Runtime":
-    with logs.held_back():  # They were logged the first time.
-        return app.runtime(**flags)
-
-
-def _serve(app: "App", runtime: "Runtime", flags: Mapping[str, Any], descriptors: Descriptors | None) -> None:
-    if runtime.settings.transport == "stdio":
-        Process(runtime, descriptors=descriptors, on_ready=partial(_announce, runtime)).run()
+        refuse_unshared_state(settings)
+    if settings.transport == "stdio":
+        ServerProcess(runtime, descriptors=descriptors, on_ready=partial(_announce, runtime)).run()
         return
 
     from uvicorn.loops.auto import auto_loop_factory
 
     from ferrule.serving import http
 
-    http.raise_descriptor_limit(runtime.settings)
-    with http.bind(runtime.settings) as listener:
-        if runtime.settings.port == 0:
-            runtime = _rebuild(app, {**flags, "port": listener.getsockname()[1]})
-        announce = partial(_announce, runtime)
-        Process(runtime, descriptors=descriptors, listener=listener, on_ready=announce).run(
-            auto_loop_factory()
-        )
+    refuse_exposure(settings, protected=runtime.guard is not None and runtime.guard.protects)
+    http.raise_descriptor_limit(settings)
+    with http.bind(settings) as listener:
+        port = listener.getsockname()[1]
+        make_runtime = partial(make_runtime, **{**flags, "host": settings.host, "port": port})
+        if settings.port == 0:
+            with logs.held_back():  # They were logged the first time.
+                runtime = make_runtime()
+        if workers > 1:
+            from ferrule.serving.workers import supervise
+
+            supervise(
+                make_runtime, listener, workers, partial(_announce, runtime, f" with {workers} workers")
+            )
+        else:
+            announce = partial(_announce, runtime)
+            process = ServerProcess(runtime, descriptors=descriptors, listener=listener, on_ready=announce)
+            process.run(auto_loop_factory())
+
+
+def run_tasks(make_runtime: MakeRuntime) -> None:
+    """Run the app's tasks and serve no client."""
+    runtime = _prepare(make_runtime, {"run_tasks": True})
+    announce = partial(logger.info, "Running the tasks of %s %s.", runtime.name, runtime.version)
+    ServerProcess(runtime, on_ready=announce).run()
+
+
+def _prepare(make_runtime: MakeRuntime, flags: Mapping[str, Any]) -> "Runtime":
+    # Importing makes almost no garbage, and a tenth of its time would go on looking for some.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with logs.held_back() as records:
+            runtime = make_runtime(**flags)
+        # What was imported lives as long as the process. Each full collection would spend 50 ms walking it.
+        gc.freeze()
+    finally:
+        if collecting:
+            gc.enable()
+    logs.configure_logging(runtime.settings)
+    logs.release(records)
+    if runtime.settings.transport == "stdio" and (flags.get("host") or flags.get("port")):
+        logger.warning("The host and port have no use on stdio. Add --transport http to listen on them.")
+    return runtime
 
 
 def _announce(runtime: "Runtime", workers: str = "") -> None:

@@ -1,4 +1,4 @@
-"""Hears that the process should end, and sees that it does."""
+"""Handles the signals that stop a process, and forces its exit when something is stuck."""
 
 import contextlib
 import logging
@@ -8,12 +8,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 
 logger = logging.getLogger("ferrule.serving")
 
 _STOPPING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
-_LAST_WORDS_SECONDS = 0.5
+_LOG_SECONDS = 0.5
 
 
 @contextlib.contextmanager
@@ -46,40 +47,43 @@ class Deadline:
         self._timer: threading.Timer | None = None
 
     def set(self, seconds: float, status: int, reason: str) -> None:
+        """Log `reason` and exit with `status` in `seconds`. It replaces any earlier deadline."""
         self.clear()
         self._timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), _exit, (status, reason))
         self._timer.daemon = True
         self._timer.start()
 
     def clear(self) -> None:
+        """Cancel the deadline."""
         if self._timer is not None:
             self._timer.cancel()
 
 
 def abandon_threads_at_exit(seconds: float, status: int) -> None:
     """Python waits for every thread before it exits, and a stuck handler's would never end."""
-    exiting = threading.Event()
+    # `atexit` functions run only after that wait. An executor's idle thread is ended just before it.
+    executor = ThreadPoolExecutor(1, "ferrule-exit")
+    idle = executor.submit(threading.current_thread).result()
 
     def watch() -> None:
-        exiting.wait()
+        idle.join()
+        executor.shutdown()  # Also keeps the executor from being collected, which would end its thread early.
         time.sleep(seconds)
         main = threading.main_thread()
         if stuck := [thread.name for thread in threading.enumerate() if not thread.daemon and thread != main]:
             _exit(status, f"these threads have not ended: {', '.join(stuck)}")
 
     threading.Thread(target=watch, name="ferrule-exit", daemon=True).start()
-    # `atexit` runs only after that wait. This is the hook that `concurrent.futures` uses, and runs before.
-    threading._register_atexit(exiting.set)  # type: ignore[attr-defined]
 
 
 def _exit(status: int, reason: str) -> None:
-    def last_words() -> None:
+    def log() -> None:
         logger.warning("Exiting now: %s.", reason)
         sys.stdout.flush()
 
     # Standard error may be a full pipe that nobody reads.
-    speaker = threading.Thread(target=last_words, daemon=True)
+    writer = threading.Thread(target=log, daemon=True)
     with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread once it is exiting.
-        speaker.start()
-        speaker.join(_LAST_WORDS_SECONDS)
+        writer.start()
+        writer.join(_LOG_SECONDS)
     os._exit(status)

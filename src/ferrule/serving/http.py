@@ -9,17 +9,13 @@ import os
 import socket
 import sys
 from collections.abc import AsyncIterator, Iterator
-from typing import TYPE_CHECKING
 
 import uvicorn
 
 from ferrule.errors import SettingsError
-from ferrule.serving.accepting import Acceptor
-from ferrule.serving.heads import BoundedHeads
+from ferrule.runtime import Runtime
+from ferrule.serving.connections import BatchAcceptor, HeaderLimitProtocol
 from ferrule.settings import Settings
-
-if TYPE_CHECKING:
-    from ferrule.runtime import Runtime
 
 logger = logging.getLogger("ferrule.serving")
 
@@ -77,18 +73,21 @@ def raise_descriptor_limit(settings: Settings) -> None:
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, runtime: "Runtime", listener: socket.socket) -> None:
+    """uvicorn on a socket that is already bound, stopped by the runtime and not by signals."""
+
+    def __init__(self, config: uvicorn.Config, runtime: Runtime, listener: socket.socket) -> None:
         super().__init__(config)
         self._runtime = runtime
         self._listener = listener
-        self._acceptor: Acceptor | None = None
+        self._acceptor: BatchAcceptor | None = None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         # The standard loops take a batch by themselves.
         if not isinstance(asyncio.get_running_loop(), asyncio.BaseEventLoop):
-            self._acceptor = Acceptor(
-                self._listener, lambda: BoundedHeads(self.config, self.server_state, self.lifespan.state)
+            self._acceptor = BatchAcceptor(
+                self._listener,
+                lambda: HeaderLimitProtocol(self.config, self.server_state, self.lifespan.state),
             )
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -101,7 +100,8 @@ class HttpServer(uvicorn.Server):
         """Signals belong to the process, which may be serving stdio too."""
         yield
 
-    async def until_drained(self) -> None:
+    async def serve_until_closing(self) -> None:
+        """Serve until the runtime begins to shut down, and then until the connections have ended."""
         serving = asyncio.create_task(self.serve([self._listener]))
         closing = asyncio.create_task(self._runtime.closing.wait())
         await asyncio.wait([serving, closing], return_when=asyncio.FIRST_COMPLETED)
@@ -111,13 +111,14 @@ class HttpServer(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def listening(runtime: "Runtime", listener: socket.socket) -> AsyncIterator[HttpServer]:
+async def listening(runtime: Runtime, listener: socket.socket) -> AsyncIterator[HttpServer]:
+    """The server for `runtime`, with its HTTP transports started."""
     from ferrule.transport.http import HttpApp
 
     app = HttpApp(runtime)
     config = uvicorn.Config(
         app,
-        http=BoundedHeads,
+        http=HeaderLimitProtocol,
         ws="none",
         lifespan="off",
         interface="asgi3",

@@ -103,6 +103,7 @@ def held_back() -> Iterator[list[logging.LogRecord]]:
 
 
 def release(records: list[logging.LogRecord]) -> None:
+    """Log the records that `held_back` collected."""
     for record in records:
         logger = logging.getLogger(record.name)
         if logger.isEnabledFor(record.levelno):

@@ -20,7 +20,7 @@ _SLACK_SECONDS = 5
 _LINGER_SECONDS = 1
 
 
-class Process:
+class ServerProcess:
     """Serves stdio if given descriptors, HTTP if given a listener, and with neither only runs tasks."""
 
     def __init__(
@@ -41,12 +41,13 @@ class Process:
         self._stopping = False
 
     def run(self, loop_factory: Callable[[], asyncio.AbstractEventLoop] | None = None) -> None:
+        """Serve on a new event loop until `stop` is called or a signal arrives."""
         status = 1
         with on_signals(self.stop):
             runner = asyncio.Runner(loop_factory=loop_factory)
             try:
                 with contextlib.suppress(asyncio.CancelledError):
-                    runner.run(self._live())
+                    runner.run(self._serve())
                 status = 0
             finally:
                 self._stopping = True
@@ -72,7 +73,7 @@ class Process:
     def _allow_grace(self, reason: str) -> None:
         self._deadline.set(self._runtime.settings.shutdown_grace_seconds + _SLACK_SECONDS, 1, reason)
 
-    async def _live(self) -> None:
+    async def _serve(self) -> None:
         self._main = asyncio.current_task()
         if self._stopping:
             return
@@ -82,7 +83,7 @@ class Process:
                 from ferrule.serving.http import listening
 
                 http = await stack.enter_async_context(listening(self._runtime, self._listener))
-                transports.append(http.until_drained())
+                transports.append(http.serve_until_closing())
             if self._descriptors is not None:
                 from ferrule.transport.stdio.server import StdioServer
 

@@ -21,6 +21,7 @@ SPELLINGS: dict[Era, tuple[str, ...]] = {
 
 
 def choose_era(flag: object, variables: Variables, code: object) -> tuple[Era, EraSource]:
+    """The era and its source. A flag wins, then MCP_STATELESS, then the version variable, then code."""
     if flag is not None:
         return _spelled(Given(flag, "protocol_era")), "config"
     if stateless := variables.get(STATELESS):

@@ -57,16 +57,19 @@ def setting(default: Any, variable: str, takes: str, **constraints: Any) -> Any:
 
 
 def variable_of(field: FieldInfo) -> str | None:
+    """The variable that sets a field, if one does."""
     extra = field.json_schema_extra
     return str(extra["variable"]) if isinstance(extra, dict) else None
 
 
 def group_of(field: FieldInfo) -> type[Group] | None:
+    """The group that a field holds, if it holds one."""
     kind = field.annotation
     return kind if isinstance(kind, type) and issubclass(kind, Group) else None
 
 
 def nearest(name: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The one of `names` that is most like `name`, if any is as similar as `cutoff`."""
     import difflib
 
     return next(iter(difflib.get_close_matches(name, names, 1, cutoff)), None)

@@ -13,16 +13,18 @@ from ferrule.errors import SettingsError
 from ferrule.settings.era import STATELESS, VERSION, choose_era
 from ferrule.settings.fields import Group, group_of, variable_of
 from ferrule.settings.model import Settings
+from ferrule.settings.store_url import anchored
 from ferrule.settings.variables import Given, Variables
-from ferrule.store.url import anchored
 
 Place = tuple[str | int, ...]
+
+_SYNONYMS = {"MCP_LOG_LEVEL": "NITROSTACK_LOG_LEVEL"}
 
 
 def load_settings(*, code: Mapping[str, Any], flags: Mapping[str, Any], env_file: Path | None) -> Settings:
     """A flag beats the environment, which beats `env_file`, which beats code. `None` means not given."""
     Settings.check_names([*code, *flags])
-    variables = Variables({*_variables_in(Settings), STATELESS, *VERSION}, env_file)
+    variables = Variables({*_variables_in(Settings), *_SYNONYMS.values(), STATELESS, *VERSION}, env_file)
     sources: dict[Place, tuple[FieldInfo, Given]] = {}
 
     def merge(group: type[Group], code: Mapping[str, Any], flags: Mapping[str, Any], at: Place) -> Any:
@@ -35,9 +37,9 @@ def load_settings(*, code: Mapping[str, Any], flags: Mapping[str, Any], env_file
             elif inner := group_of(field):
                 given = Given(merge(inner, _fields(inner, given), {}, place) or None, given.origin)
             elif variable:
-                given = variables.get(variable) or given
+                given = variables.get(variable, _SYNONYMS.get(variable, variable)) or given
                 if given.value is None and group is not Settings:
-                    # The groups are auth and sign-in, where a setting that is lost can leave the server open.
+                    # In auth and sign-in, a lost setting, such as a deny list, lets people in.
                     variables.refuse_misspelling(variable)
             if given.value is not None:
                 values[name] = given.value

@@ -12,6 +12,9 @@ from ferrule.settings.sign_in import SignIn
 Era = Literal["auto", "modern", "legacy"]
 EraSource = Literal["mcp_stateless", "env", "config", "default"]
 Transport = Literal["stdio", "http", "dual"]
+CacheScope = Literal["private", "public"]
+LogLevel = Literal["debug", "info", "warning", "error", "critical"]
+LogFormat = Literal["plain", "json"]
 
 MIB = 1024 * 1024
 DAY = 86_400
@@ -37,6 +40,8 @@ UrlPath = Annotated[
 
 
 class Settings(Group):
+    """The settings of one replica. Add a new one to `SettingsOptions` and docs/settings.md too."""
+
     transport: Annotated[Transport, Folded] = setting("stdio", "MCP_TRANSPORT_TYPE", "stdio, http or dual")
     host: Host = setting("127.0.0.1", "HOST", "an IP address or localhost")
     port: int = setting(3000, "PORT", "a port from 0 to 65535", ge=0, le=65535)
@@ -55,9 +60,7 @@ class Settings(Group):
 
     page_size: int = setting(1000, "MCP_PAGE_SIZE", COUNT, gt=0)
     cache_ttl_ms: int = setting(0, "MCP_CACHE_TTL_MS", "a whole number, 0 or more", ge=0)
-    cache_scope: Annotated[Literal["private", "public"], Folded] = setting(
-        "private", "MCP_CACHE_SCOPE", "private or public"
-    )
+    cache_scope: Annotated[CacheScope, Folded] = setting("private", "MCP_CACHE_SCOPE", "private or public")
     ignored_arguments: Words = setting((), "MCP_IGNORED_ARGUMENTS", "names, separated by commas")
     max_threads: int = setting(200, "MCP_MAX_THREADS", COUNT, gt=0)
 
@@ -88,12 +91,10 @@ class Settings(Group):
     subscription_keepalive_seconds: float = setting(15, "MCP_SUBSCRIPTION_KEEPALIVE_SECONDS", SECONDS, gt=0)
     subscription_max_topics: int = setting(1000, "MCP_SUBSCRIPTION_MAX_TOPICS", COUNT, gt=0)
 
-    log_level: Annotated[Literal["debug", "info", "warning", "error", "critical"], Folded] = setting(
+    log_level: Annotated[LogLevel, Folded] = setting(
         "info", "MCP_LOG_LEVEL", "debug, info, warning, error or critical"
     )
-    log_format: Annotated[Literal["plain", "json"], Folded] = setting(
-        "plain", "MCP_LOG_FORMAT", "plain or json"
-    )
+    log_format: Annotated[LogFormat, Folded] = setting("plain", "MCP_LOG_FORMAT", "plain or json")
 
     auth: Auth = Field(default_factory=Auth)
     sign_in: SignIn = Field(default_factory=SignIn)

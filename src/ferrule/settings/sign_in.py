@@ -87,4 +87,5 @@ class SignIn(Group):
 
     @property
     def active(self) -> bool:
+        """Whether any sign-in setting is given."""
         return bool(self.model_fields_set)

@@ -17,7 +17,8 @@ logger = logging.getLogger("ferrule.settings")
 MAX_ENV_FILE_BYTES = 1024 * 1024
 ENVIRONMENT = "the environment"
 
-_OURS = ("MCP", "MPC", "AUTH", "JWK", "TOKEN_", "OAUTH", "SIGN", "RESOURCE_")
+# Names such as JWKS_URL are often another program's, so only those that start like our own are compared.
+_OWN_PREFIXES = ("MCP", "MPC", "SIGN")
 
 
 class Given(NamedTuple):
@@ -28,6 +29,8 @@ class Given(NamedTuple):
 
 
 class Variables:
+    """The values of the `known` variables, from the environment and then from `env_file`."""
+
     def __init__(self, known: Collection[str], env_file: Path | None) -> None:
         self._known = known
         self._named: set[str] = set()
@@ -72,7 +75,7 @@ class Variables:
 def _meant(name: str, known: Collection[str]) -> str | None:
     if name in known:
         return name
-    return nearest(name, known, cutoff=0.87) if name.startswith(_OURS) else None
+    return nearest(name, known, cutoff=0.87) if name.startswith(_OWN_PREFIXES) else None
 
 
 def _address(host: str, place: str) -> str:

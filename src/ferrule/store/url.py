@@ -1,16 +1,12 @@
 """From a URL to a store."""
 
 import hashlib
-import os
 import re
 from pathlib import Path
-from urllib.parse import quote, unquote
 
 from ferrule.errors import SettingsError
+from ferrule.settings.store_url import URL, sqlite_path
 from ferrule.store.base import Store
-
-# A driver after the scheme, as in `postgresql+asyncpg`, is a habit from SQLAlchemy and means nothing here.
-_URL = re.compile(r"(?P<scheme>[a-z0-9]+)(?:\+\w+)?:(?P<rest>.*)", re.IGNORECASE)
 
 
 def store_for(url: str | None, app_name: str) -> Store:
@@ -18,10 +14,10 @@ def store_for(url: str | None, app_name: str) -> Store:
     url = (url or "").strip()
     if not url:
         return _sqlite(default_path(app_name), app_name)
-    parts = _URL.fullmatch(url)
+    parts = URL.fullmatch(url)
     scheme, rest = (parts["scheme"].lower(), parts["rest"]) if parts else ("", "")
     if scheme in {"sqlite", "sqlite3"}:
-        return _memory() if rest.lstrip("/") == ":memory:" else _sqlite(_path(rest), app_name)
+        return _memory() if rest.lstrip("/") == ":memory:" else _sqlite(sqlite_path(rest), app_name)
     if scheme in {"postgres", "postgresql"} and rest.startswith("//"):
         return _postgres(f"postgresql:{rest}", app_name)
     if scheme == "memory" and not rest.strip("/"):
@@ -33,18 +29,6 @@ def store_for(url: str | None, app_name: str) -> Store:
     )
 
 
-def anchored(url: str, folder: Path) -> str:
-    """The URL, with a relative SQLite path made to start from `folder`."""
-    parts = _URL.fullmatch(url)
-    if (
-        parts is None
-        or not parts["scheme"].lower().startswith("sqlite")
-        or parts["rest"].endswith(":memory:")
-    ):
-        return url
-    return "sqlite:///" + quote(str(folder / _path(parts["rest"])))
-
-
 def default_path(app_name: str) -> Path:
     """A file in the user's state folder. The digest keeps apart names that read alike in a file name."""
     import platformdirs
@@ -52,16 +36,6 @@ def default_path(app_name: str) -> Path:
     readable = "-".join(re.findall("[a-z0-9]+", app_name.lower()))[:40] or "app"
     digest = hashlib.sha256(app_name.encode(errors="surrogatepass")).hexdigest()[:12]
     return platformdirs.user_state_path("ferrule", appauthor=False) / f"{readable}-{digest}.db"
-
-
-def _path(rest: str) -> Path:
-    if "?" in rest:
-        raise SettingsError("MCP_STORE_URL takes no options after a SQLite path. Write a ? in a name as %3F.")
-    text = unquote(re.sub("^///?", "", rest))
-    text = re.sub(r"^/(?=[A-Za-z]:[/\\]|~/)", "", text)
-    if not text or text.endswith(("/", "\\")) or "\0" in text:
-        raise SettingsError("MCP_STORE_URL names no SQLite file. Give one, as in sqlite:///store.db.")
-    return Path(os.path.expanduser(text))
 
 
 def _sqlite(path: Path, app_name: str) -> Store:

@@ -52,7 +52,7 @@ class Fleet:
         self.store = CrashingStore()
         self.tokens = Tokens()
         # Of the era and auth, only what the code declares counts: the environment's belong to a deployment.
-        declared = app._settings
+        declared = app.declared_settings
         implied = dict(declared.get("auth") or {}).get("implied_scopes") or {}
         auth: Auth = settings.get("auth") or Auth(required=False, implied_scopes=implied)
         flags = {

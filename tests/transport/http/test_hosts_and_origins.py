@@ -9,6 +9,7 @@ from ferrule.transport.http.sites import Sites
 from tests.support.http import Desk, Names, raw_post, read_response, request
 
 PUBLIC = {
+    "auth": Auth(required=False),
     "host": "0.0.0.0",
     "resource_uri": "https://mcp.example.com/mcp",
     "allowed_hosts": "Internal.Example, https://pinned.example:8443/, bücher.example, fd00::1",

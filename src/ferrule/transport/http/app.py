@@ -13,6 +13,7 @@ from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ferrule.protocol.exchange import EXCHANGE, Exchange
+from ferrule.settings import exposure
 from ferrule.transport.http.eras import Eras
 from ferrule.transport.http.gate import Gate
 from ferrule.transport.http.intake import Intake, Uploads
@@ -35,6 +36,8 @@ class HttpApp:
         self.runtime = runtime
         self.stopped = False
         """A replica runs once. A test client that starts an app again needs a new one."""
+        self._protected = runtime.guard is not None and runtime.guard.protects
+        self._local_only = exposure.is_local_only(runtime.settings, protected=self._protected)
         self._sites = Sites(runtime.settings)
         self._uploads = Uploads(runtime.settings)
         self._traffic = Traffic(runtime.settings)
@@ -57,6 +60,10 @@ class HttpApp:
         exchange = scope[EXCHANGE] = Exchange(headers=headers)
         if not self._serving and not await self._start(scope):
             return await unavailable("The server is not running. See its log.").send(exchange, send)
+        # Another ASGI server does not say where it listens, but each connection says what it reached.
+        if self._local_only and exposure.is_network_address((scope.get("server") or ("",))[0]):
+            message = f"The server has no auth, so it serves only its own machine. {exposure.FIX}"
+            return await Refusal(403, message).send(exchange, send)
         app = self._routes.get(_own_path(scope))
         if app is None and (public := self._public_routes()).serves(scope):
             # An identity provider may post to the sign-in callback. Those routes check forms themselves.
@@ -74,6 +81,7 @@ class HttpApp:
         """The whole lifespan: the runtime, and the transports within it."""
         started = self._started = self._started or asyncio.Event()
         try:
+            exposure.refuse_exposure(self.runtime.settings, protected=self._protected)
             with on_exit_signal(self.runtime.begin_shutdown):
                 async with self.runtime.running(), self.serving():
                     yield

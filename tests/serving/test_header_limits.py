@@ -7,7 +7,7 @@ import uvicorn
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ferrule.serving.heads import MAX_HEAD_BYTES, BoundedHeads
+from ferrule.serving.connections import MAX_HEADER_BYTES, HeaderLimitProtocol
 
 pytestmark = pytest.mark.anyio
 
@@ -20,7 +20,7 @@ async def measure(scope, receive, send):
 async def connection(idle_seconds=600):
     config = uvicorn.Config(
         measure,
-        http=BoundedHeads,
+        http=HeaderLimitProtocol,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -46,13 +46,13 @@ def head(size, body=0):
 async def test_each_head_may_reach_the_limit_and_bodies_do_not_count():
     async with connection() as (reader, writer):
         for size in (300_000, 0, 5):
-            writer.write(head(MAX_HEAD_BYTES, size) + b"b" * size)
+            writer.write(head(MAX_HEADER_BYTES, size) + b"b" * size)
             assert (await reader.readuntil(b">")).endswith(b"<%d>" % size)
 
 
 async def test_a_head_over_the_limit_is_refused_before_it_ends():
     async with connection() as (reader, writer):
-        writer.write(head(MAX_HEAD_BYTES + 1)[:-1])
+        writer.write(head(MAX_HEADER_BYTES + 1)[:-1])
         reply = await reader.read()
     assert reply.startswith(b"HTTP/1.1 431 ")
     assert b"65536 bytes" in reply

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from ferrule.serving import TargetError, load_app
+from ferrule.cli.targets import TargetError, load_app
 
 APP = "from ferrule import App\napp = App('found')\n"
 

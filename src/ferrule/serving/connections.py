@@ -1,0 +1,106 @@
+"""What uvicorn and uvloop lack for a connection: limits on its headers, and accepting in batches."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+MAX_HEADER_BYTES = 64 * 1024
+_BATCH = 64
+
+_REASON = b"The request line and headers are over the limit of %d bytes.\n" % MAX_HEADER_BYTES
+_TOO_LARGE = (
+    b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
+    b"content-type: text/plain\r\ncontent-length: %d\r\n\r\n%b" % (len(_REASON), _REASON)
+)
+
+
+class HeaderLimitProtocol(HttpToolsProtocol):
+    """Limits the size of a request's headers and the time they take. uvicorn's parser limits neither."""
+
+    _room: int | None = MAX_HEADER_BYTES
+    """How many more bytes the next request's headers may have, or None while a body is read."""
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_timer()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timer()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        while data and not self.transport.is_closing():
+            size = len(data)
+            if self._room is not None:
+                size = min(size, self._room)
+                self._room -= size
+            super().data_received(data[:size])
+            data = data[size:]
+            if self._room == 0 and not self.transport.is_closing():
+                self.transport.write(_TOO_LARGE)
+                self.transport.close()
+        # uvicorn stops its own timer at the first byte, and starts it again only after a response.
+        if self._timer is None and self._is_idle():
+            self._start_timer()
+
+    def on_headers_complete(self) -> None:
+        self._room = None
+        self._stop_timer()
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._room = MAX_HEADER_BYTES
+        super().on_message_complete()
+
+    def _start_timer(self) -> None:
+        self._timer = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+
+    def _stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _is_idle(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete
+
+
+class BatchAcceptor:
+    """Accepts waiting connections in batches.
+
+    uvloop accepts one connection for each turn of the loop. On a busy server, new clients would queue in the
+    kernel for seconds, where neither an answer nor a 503 can reach them.
+    """
+
+    def __init__(self, listener: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._protocol = protocol
+        self._connecting: set[asyncio.Task[None]] = set()
+        # The loop has its own reader on the listener, and takes only one for each descriptor.
+        self._socket = listener.dup()
+        self._socket.setblocking(False)
+        self._loop.add_reader(self._socket, self._accept)
+
+    def close(self) -> None:
+        """Stop accepting. The listener stays open."""
+        self._loop.remove_reader(self._socket)
+        self._socket.close()
+
+    def _accept(self) -> None:
+        for _ in range(_BATCH):
+            try:
+                client, _address = self._socket.accept()
+            except OSError:
+                # Nobody is waiting, or descriptors ran out, which the loop's own reader deals with.
+                return
+            task = self._loop.create_task(self._connect(client))
+            self._connecting.add(task)
+            task.add_done_callback(self._connecting.discard)
+
+    async def _connect(self, client: socket.socket) -> None:
+        try:
+            await self._loop.connect_accepted_socket(self._protocol, client)
+        except OSError:
+            client.close()
