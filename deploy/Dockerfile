@@ -16,6 +16,7 @@ WORKDIR /home/app
 COPY --chown=app examples/ ./
 USER 10001
 
+# It listens beyond loopback, so it starts only with auth, or with OAUTH_REQUIRED=false if it is public.
 ENV PATH=/opt/venv/bin:$PATH MCP_TRANSPORT_TYPE=http HOST=0.0.0.0 PORT=3000 MCP_LOG_FORMAT=json
 EXPOSE 3000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=10s CMD ["python", "-c", \

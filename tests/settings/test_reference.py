@@ -21,6 +21,7 @@ def test_the_defaults_on_the_page_are_the_real_ones(tmp_path):
     assert [name for _, name, default in ROWS if not default and getattr(typed, name) not in (None, ())] == []
 
 
-def test_the_page_lists_each_spelling_of_an_era():
+def test_the_manual_lists_each_spelling_of_an_era():
+    page = (ROOT / "docs" / "running.md").read_text(encoding="utf-8")
     for era, spellings in SPELLINGS.items():
-        assert f"| {era} | {', '.join(f'`{word}`' for word in spellings)} |" in PAGE
+        assert f"| {era} | {', '.join(f'`{word}`' for word in spellings)} |" in page
