@@ -3,6 +3,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
+import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -253,3 +255,81 @@ def test_a_mistaken_dependency_fails_at_registration(app):
         Depends("db")
     with pytest.raises(DefinitionError, match="scope is 'request'"):
         Depends(needy, scope="request")
+
+
+TENANT = contextvars.ContextVar("tenant", default="nobody")
+
+
+def tenant_for_a_while():
+    token = TENANT.set("north")
+    yield
+    TENANT.reset(token)
+
+
+def tenant_from_now_on():
+    TENANT.set("north")
+
+
+@pytest.mark.parametrize("provider", [tenant_for_a_while, tenant_from_now_on])
+def test_a_context_variable_from_a_plain_dependency_reaches_the_handler_and_no_other_call(app, provider):
+    def later():
+        return TENANT.get()
+
+    @app.tool
+    def blocking(_=Depends(provider), seen=Depends(later)) -> str:
+        return f"{seen} {TENANT.get()}"
+
+    @app.tool
+    async def awaiting(_=Depends(provider), seen=Depends(later)) -> str:
+        return f"{seen} {TENANT.get()}"
+
+    app.tool(later)
+    with Client(app) as client:
+        texts = [client.call(name).text for name in ("blocking", "awaiting", "later")]
+    assert texts == ["north north", "north north", "nobody"]
+
+
+def test_middleware_sees_the_variable_reset(app):
+    @app.middleware
+    async def after(ctx, call_next):
+        return f"{await call_next(ctx)} {TENANT.get()}"
+
+    app.tool(lambda _=Depends(tenant_for_a_while): TENANT.get(), name="work")
+    with Client(app) as client:
+        assert client.call("work").text == "north nobody"
+
+
+@pytest.mark.parametrize("name", ["blocking", "awaiting"])
+def test_a_sqlite_connection_works_from_opening_to_clean_up_with_more_calls_than_threads(name):
+    app, closed = App("sqlite", max_threads=2), []
+
+    def connect():
+        return sqlite3.connect(":memory:")
+
+    def transaction(db=Depends(connect)):
+        db.execute("create table t (n)")
+        yield db
+        db.close()
+        closed.append(db)
+
+    def shared():
+        with contextlib.closing(sqlite3.connect(":memory:")):
+            yield
+        closed.append("shared")
+
+    @app.tool
+    def blocking(n: int, db=Depends(transaction), _=Depends(shared, scope="process")) -> int:
+        return db.execute("select ?", [n]).fetchone()[0]
+
+    together = asyncio.Barrier(6)
+
+    @app.tool
+    async def awaiting(n: int, db=Depends(transaction), _=Depends(shared, scope="process")) -> int:
+        await together.wait()
+        return n
+
+    with Client(app) as client, ThreadPoolExecutor(6) as threads:
+        assert list(threads.map(lambda n: int(client.call(name, {"n": n}).text), range(24))) == list(
+            range(24)
+        )
+    assert len(closed) == 25

@@ -6,75 +6,84 @@ import contextvars
 import functools
 import inspect
 import logging
+import threading
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
 from ferrule.catalog.handler import Dependency, Handler, name_of
 from ferrule.errors import DefinitionError
+from ferrule.runs.threads import ReservedThread, reserved_thread
 
 logger = logging.getLogger("ferrule.runs")
 
 
+@dataclass(slots=True)
+class _Scope:
+    """What has been made for one call, or for one per-process value."""
+
+    handler: Handler | None
+    ctx: Any
+    stack: AsyncExitStack
+    made: dict[Hashable, Any] = field(default_factory=dict)
+    thread: ReservedThread | None = None
+
+
 class Dependencies:
+    """Makes dependencies, and keeps the per-process ones. `run_sync` runs a function in the thread pool."""
+
     def __init__(
         self,
         overrides: Mapping[Callable[..., Any], Callable[..., Any]],
-        run_sync: Callable[..., Awaitable[Any]],
+        run_sync: Callable[[Callable[[], Any]], asyncio.Future[Any]],
     ) -> None:
         self._overrides = overrides
         self._run_sync = run_sync
         self._substitutes: dict[Hashable, Handler] = {}
         self._shared: dict[Hashable, asyncio.Future[Any]] = {}
-        self._keepers: dict[asyncio.Task[None], asyncio.Event] = {}
+        self._owners: dict[asyncio.Task[None], asyncio.Event] = {}
 
     def check(self, handlers: Iterable[Handler]) -> None:
         """Raise `DefinitionError` for a cycle, or for a per-process value that needs a per-call one."""
-        sound: set[tuple[Hashable, str]] = set()
+        checked: set[tuple[Hashable, str]] = set()
 
         def visit(handler: Handler, chain: tuple[Dependency, ...]) -> None:
             for dependency in handler.dependencies.values():
                 provider = self._provider(handler, dependency)
                 _check_link(chain, dependency, provider)
-                if (dependency.key, dependency.scope) not in sound:
+                if (dependency.key, dependency.scope) not in checked:
                     visit(provider, (*chain, dependency))
-                    sound.add((dependency.key, dependency.scope))
+                    checked.add((dependency.key, dependency.scope))
 
         for handler in handlers:
             visit(handler, ())
 
     async def resolve(self, handler: Handler, ctx: Any, stack: AsyncExitStack) -> dict[str, Any]:
         """The handler's context and dependency arguments. Per-call clean-up goes on `stack`."""
-        return await self._fill(handler, ctx, stack, {}, ())
+        return await self._fill(handler, _Scope(handler, ctx, stack), ())
 
     async def aclose(self) -> None:
         """Clean up the per-process values, the newest first."""
-        while self._keepers:
-            keeper, release = self._keepers.popitem()
+        while self._owners:
+            owner, release = self._owners.popitem()
             release.set()
-            await asyncio.wait([keeper])
+            await asyncio.wait([owner])
         self._shared.clear()
 
-    async def _fill(
-        self,
-        handler: Handler,
-        ctx: Any,
-        stack: AsyncExitStack,
-        made: dict[Hashable, Any],
-        chain: tuple[Dependency, ...],
-    ) -> dict[str, Any]:
-        values = dict.fromkeys(handler.contexts, ctx)
+    async def _fill(self, handler: Handler, scope: _Scope, chain: tuple[Dependency, ...]) -> dict[str, Any]:
+        values, made = dict.fromkeys(handler.contexts, scope.ctx), scope.made
         for name, dependency in handler.dependencies.items():
             provider = self._provider(handler, dependency)
             # Again, for entries and overrides that came after start-up.
             _check_link(chain, dependency, provider)
             key = dependency.key, dependency.scope
             if key not in made:
-                arguments = await self._fill(provider, ctx, stack, made, (*chain, dependency))
+                arguments = await self._fill(provider, scope, (*chain, dependency))
                 if dependency.scope == "process":
                     made[key] = await self._share(provider, arguments)
                 else:
-                    made[key] = await self._make(provider, arguments, stack)
+                    made[key] = await self._make(provider, arguments, scope)
             values[name] = made[key]
         return values
 
@@ -86,31 +95,36 @@ class Dependencies:
             self._substitutes[key] = Handler.of_dependency(substitute)
         return self._substitutes[key]
 
-    async def _make(self, provider: Handler, arguments: dict[str, Any], stack: AsyncExitStack) -> Any:
+    async def _make(self, provider: Handler, arguments: dict[str, Any], scope: _Scope) -> Any:
         call = functools.partial(provider.fn, **arguments)
         if provider.is_async_generator:
-            return await _enter(call(), stack)
+            return await _enter(call(), scope.stack)
+        if provider.is_async:
+            return await call()
         if provider.is_generator:
-            return await self._enter_in_thread(call(), stack)
-        value = call() if provider.is_async else await self._run_sync(call)
-        return await value if provider.is_async or inspect.iscoroutine(value) else value
-
-    async def _enter_in_thread(self, opened: Any, stack: AsyncExitStack) -> Any:
-        manager = (
-            opened
-            if isinstance(opened, AbstractContextManager)
-            else contextlib.contextmanager(lambda: opened)()
+            return await _enter_in_thread(call(), self._thread(scope), scope.stack)
+        # A per-process value stays out of the pool, whose threads may all be reserved by calls that need it.
+        thread = self._thread(scope) if scope.handler is None or _needs_one_thread(scope.handler) else None
+        context = contextvars.copy_context()
+        in_context = functools.partial(context.run, call)
+        value = await (
+            asyncio.wrap_future(thread.submit(in_context)) if thread else self._run_sync(in_context)
         )
-        entering = asyncio.ensure_future(self._run_sync(manager.__enter__))
+        _copy_variables(context)
+        return await value if inspect.iscoroutine(value) else value
 
-        async def leave(*details: Any) -> None:
-            # A thread cannot be stopped: what it opens for a call that was cancelled must still be closed.
-            await asyncio.wait([entering])
-            if not entering.cancelled() and entering.exception() is None:
-                await self._run_sync(functools.partial(manager.__exit__, *details))
-
-        _push(stack, lambda *details: asyncio.shield(leave(*details)))
-        return await asyncio.shield(entering)
+    def _thread(self, scope: _Scope) -> ReservedThread:
+        """The one thread for the scope's plain `def` dependencies, its handler and their clean-up."""
+        if scope.thread is None:
+            thread = scope.thread = ReservedThread()
+            scope.stack.callback(thread.release)
+            if scope.handler is not None and _runs_in_thread(scope.handler):
+                self._run_sync(thread.serve)
+            else:
+                # It is idle nearly all the time. In the pool it would keep others from running.
+                threading.Thread(target=thread.serve, name="ferrule-dependency", daemon=True).start()
+            scope.stack.callback(_reset, reserved_thread.set(thread))
+        return scope.thread
 
     async def _share(self, provider: Handler, arguments: dict[str, Any]) -> Any:
         key = Dependency(provider.fn, "process").key
@@ -118,20 +132,20 @@ class Dependencies:
             self._shared[key] = asyncio.get_running_loop().create_future()
             release = asyncio.Event()
             # A task of its own: the first caller may leave, and a task group must close where it opened.
-            keeper = asyncio.create_task(
-                self._keep(key, provider, arguments, release), context=contextvars.Context()
+            owner = asyncio.create_task(
+                self._own(key, provider, arguments, release), context=contextvars.Context()
             )
-            self._keepers[keeper] = release
-            keeper.add_done_callback(lambda done: self._keepers.pop(done, None))
+            self._owners[owner] = release
+            owner.add_done_callback(lambda done: self._owners.pop(done, None))
         return await asyncio.shield(self._shared[key])
 
-    async def _keep(
+    async def _own(
         self, key: Hashable, provider: Handler, arguments: dict[str, Any], release: asyncio.Event
     ) -> None:
         value = self._shared[key]
         try:
             async with AsyncExitStack() as stack:
-                value.set_result(await self._make(provider, arguments, stack))
+                value.set_result(await self._make(provider, arguments, _Scope(None, None, stack)))
                 await release.wait()
         except (Exception, SystemExit) as error:
             if value.done():
@@ -144,6 +158,50 @@ class Dependencies:
             value.cancel()
             # So the next call tries again.
             del self._shared[key]
+
+
+def _runs_in_thread(handler: Handler) -> bool:
+    return handler.thread and not handler.is_async
+
+
+def _needs_one_thread(handler: Handler) -> bool:
+    return _runs_in_thread(handler) or any(provider.is_generator for provider in handler.providers.values())
+
+
+async def _enter_in_thread(opened: Any, thread: ReservedThread, stack: AsyncExitStack) -> Any:
+    is_manager = isinstance(opened, AbstractContextManager)
+    manager = opened if is_manager else contextlib.contextmanager(lambda: opened)()
+    # One context for both halves, since a token can be reset only where it was made.
+    context = contextvars.copy_context()
+    entering = thread.submit(functools.partial(context.run, manager.__enter__))
+
+    def exit_if_entered(*details: Any) -> None:
+        if entering.exception() is None:
+            context.run(manager.__exit__, *details)
+
+    async def leave(*details: Any) -> None:
+        # A thread cannot be stopped: what it opens for a call that was cancelled must still be closed.
+        if not entering.cancel():
+            exiting = thread.submit(functools.partial(exit_if_entered, *details))
+            await asyncio.shield(asyncio.wrap_future(exiting))
+
+    _push(stack, leave)
+    value = await asyncio.wrap_future(entering)
+    for token in _copy_variables(context):
+        stack.callback(_reset, token)
+    return value
+
+
+def _copy_variables(context: contextvars.Context) -> list[contextvars.Token[Any]]:
+    """Set in this task what a thread has set in its copy of the task's context."""
+    here = contextvars.copy_context()
+    return [name.set(value) for name, value in context.items() if name not in here or here[name] is not value]
+
+
+def _reset(token: contextvars.Token[Any]) -> None:
+    # Another task may close the stack, and the variable was never set there.
+    with contextlib.suppress(ValueError):
+        token.var.reset(token)
 
 
 async def _enter(opened: Any, stack: AsyncExitStack) -> Any:
