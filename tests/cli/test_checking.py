@@ -5,7 +5,7 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from ferrule.cli.findings import review
+from ferrule.cli.tool_checks import review
 from tests.support import cli_shop
 from tests.support.ports import steady_port
 from tests.support.servers import in_thread
@@ -134,3 +134,59 @@ def test_a_list_that_the_official_client_refuses_is_still_reviewed(ferrule):
         report, found = check(ferrule, f"{origin}/mcp", code=1)
     assert report["catalog"]["tools"] == 2
     assert [subject for level, subject in found if level == "error"] == ["2025 clients", "tool bad"]
+
+
+PORTED = """
+import typing
+import ferrule as f
+from ferrule import Context as Ctx
+
+Alias = typing.Annotated[Context, "the call"]
+
+async def tell(text, context):
+    await context.info(text)  # ctx.log("info", message)
+
+@app.tool
+async def restock(item: str, ctx: Context) -> str:
+    "Restock."
+    await ctx.error("no")  # ctx.log("error", message)
+    await tell(item.upper(), ctx)
+    async def inner():
+        await ctx.report_progress(1, 2)  # ctx.progress(done, total, message)
+    sorted([], key=lambda ctx: ctx.anything)
+    if hasattr(ctx, "session"):
+        ctx.session.send()
+    return f"{ctx.state} {ctx.arguments} {ctx.caller} {ctx.tenant}"
+
+@app.middleware
+async def tag(c: "Ctx", next):
+    c.tenant = c.calller  # Did you mean caller?
+    return await next()
+
+def helpers(a: f.Context | None, b: Alias, others: list[Context], ctx: dict):
+    a.elicit  # ctx.ask(Model, message)
+    b.zzz  # It has: arguments,
+    others.append(ctx.items)
+"""
+
+
+def test_a_member_that_context_lacks_is_found_with_its_line_and_what_to_write(ferrule, write_app):
+    file = write_app(PORTED)
+    _, found = check(ferrule, file, code=1)
+    errors = {subject: message for (level, subject), message in found.items() if level == "error"}
+    lines = enumerate(file.read_text().splitlines(), 1)
+    expected = {f"{file}:{number}": line.partition("  # ")[2] for number, line in lines if "  # " in line}
+    assert errors.keys() == expected.keys()
+    assert all(advice in errors[place] for place, advice in expected.items())
+
+
+def test_context_is_checked_in_a_file_that_the_app_imports(ferrule, write_app, tmp_path):
+    source = "from ferrule import Context\r\n\r\ndef note(ctx: Context):\r\n    ctx.warning('é')\r\n"
+    (tmp_path / "ported_notes.py").write_bytes(source.encode("utf-8-sig"))
+    _, found = check(ferrule, write_app(f"import ported_notes\n{TOOL}"), code=1)
+    assert 'ctx.log("warning"' in found["error", f"{tmp_path / 'ported_notes.py'}:4"]
+
+
+def test_a_server_that_would_not_start_without_auth_is_an_error(ferrule, write_app):
+    _, found = check(ferrule, write_app(TOOL, "transport='http', host='192.0.2.1'"), code=1)
+    assert "OAUTH_REQUIRED=false" in found["error", "auth"]

@@ -12,8 +12,6 @@ from ferrule.cli.text import close_to, describe_content, print_json, printable
 if TYPE_CHECKING:
     from ferrule.cli.connection import Endpoint
 
-MAX_ROUNDS = 1000
-
 
 @click.command("call")
 @options.target
@@ -47,8 +45,7 @@ def command(
       ferrule call server.py refund order_id=007 --as ada --scope refunds
       ferrule call http://127.0.0.1:3000/mcp greet name=Ada --json
     """
-    from ferrule.cli.connection import run
-    from ferrule.cli.endpoints import endpoint_for
+    from ferrule.cli.connection import endpoint_for, run
 
     result = run(_call(endpoint_for(target, token, user, scopes), tool, pairs))
     if as_json:
@@ -64,35 +61,29 @@ def command(
 async def _call(
     opening: AbstractAsyncContextManager["Endpoint"], name: str, pairs: tuple[str, ...]
 ) -> dict[str, Any]:
-    from mcp.client import advertise
+    from mcp_types import CallToolResult
 
-    from ferrule.cli.connection import connect
-    from ferrule.cli.following import TASKS, Follower
-    from ferrule.cli.terminal import Terminal
+    from ferrule.cli.connection import connect, read_list
+    from ferrule.cli.terminal import TerminalCall
 
-    terminal = Terminal()
-    follower = Follower(terminal)
-    abilities = {
-        "elicitation_callback": terminal.elicit,
-        "extensions": [advertise(TASKS)],
-        "input_required_max_rounds": MAX_ROUNDS,
-    }
-    async with opening as endpoint, connect(endpoint, follower, **abilities) as connection:
-        tools = {str(tool.get("name")): tool for tool in await connection.listing("tools")}
+    async with opening as endpoint, connect(endpoint, asks=True) as connection:
+        invalid: list[str] = []
+        tools = {str(tool.get("name")): tool for tool in await read_list(connection, "tools", invalid)}
         if name not in tools:
             hint = close_to(name, tools) or " `ferrule list` shows the tools."
             raise click.UsageError(printable(f"The server shows this caller no tool {name!r}.{hint}"))
-        if connection.invalid:
-            raise Failure(f"The server's list of tools is not valid MCP: {connection.invalid[0]}")
+        if invalid:
+            raise Failure(f"The server's list of tools is not valid MCP: {invalid[0]}")
+        schema = tools[name]["inputSchema"]
         try:
-            values = arguments.parse(pairs, tools[name]["inputSchema"])
+            params: dict[str, Any] = {"name": name, "arguments": arguments.parse(pairs, schema)}
         except ValueError as error:
             raise click.UsageError(printable(error)) from None
-        client = connection.client
-        support = (tools[name].get("execution") or {}).get("taskSupport")
-        follower.opt_in = client.server_capabilities.tasks is not None and support in ("optional", "required")
-        try:
-            result = await client.call_tool(name, values, progress_callback=terminal.progress)
-        finally:
-            terminal.clear()
-    return result.model_dump(mode="json", by_alias=True, exclude_unset=True)
+        connection.input_schemas = lambda _: schema
+        # A 2025 server must be asked for a task. A 2026 server decides by itself.
+        opts_in = not connection.modern and connection.server_capabilities.get("tasks") is not None
+        if opts_in and (tools[name].get("execution") or {}).get("taskSupport") in ("optional", "required"):
+            params["task"] = {}
+        result = await TerminalCall(connection, params).finish()
+        CallToolResult.model_validate(result)
+        return result

@@ -17,17 +17,18 @@ def command(target: str, token: str | None, strict: bool, as_json: bool) -> None
     """Find what real clients would refuse, before they do.
 
     It connects in both protocol eras, reviews each tool and measures the catalogue. For a file, it also
-    asks the app's store and auth provider to answer. It calls no tool. The exit code is 1 on an error.
+    asks the app's store and auth provider to answer, and looks for members that Context lacks. It calls
+    no tool. The exit code is 1 on an error.
 
     \b
     Examples:
       ferrule check server.py
       ferrule check https://example.com/mcp --token "$TOKEN" --strict
     """
-    from ferrule.cli.checkup import examine
     from ferrule.cli.connection import run
+    from ferrule.cli.server_checks import check_target
 
-    report = run(examine(target, token))
+    report = run(check_target(target, token))
     levels = [finding.level for finding in report.findings]
     passed = "error" not in levels and not (strict and "warning" in levels)
     if as_json:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 
 class ClientApp(NamedTuple):
+    """An MCP client that `ferrule install` can add a server to."""
+
     title: str
     section: str
     """The key under which the file lists servers."""

@@ -17,6 +17,7 @@ class Failure(click.ClickException):
     """The command could not do its job. The message may quote a server or a file."""
 
     def format_message(self) -> str:
+        """The message, made safe for a terminal."""
         return printable(self.message)
 
 

@@ -7,7 +7,7 @@ import click
 
 from ferrule.cli import options
 from ferrule.cli.arguments import Schema, branches, choices_of, kinds_of, properties_of, spell
-from ferrule.cli.text import one_line, print_json
+from ferrule.cli.text import one_line, print_json, print_table
 
 
 @click.command("list")
@@ -28,19 +28,17 @@ def command(target: str, token: str | None, user: str | None, scopes: tuple[str,
       ferrule list server.py --as ada --scope admin
       ferrule list http://127.0.0.1:3000/mcp --json
     """
-    from ferrule.cli.connection import LISTS, connect, run
-    from ferrule.cli.endpoints import endpoint_for
+    from ferrule.cli.connection import connect, endpoint_for, read_list, run
+    from ferrule.client.connection import LISTS
 
     opening = endpoint_for(target, token, user, scopes)
 
     async def read() -> dict[str, Any]:
         async with opening as endpoint, connect(endpoint) as connection:
-            client = connection.client
-            info = client.server_info
             return {
-                "server": info.model_dump(mode="json", by_alias=True, exclude_none=True) if info else {},
-                "protocolVersion": client.protocol_version,
-                **{key: await connection.listing(key) for key in LISTS},
+                "server": connection.server_info,
+                "protocolVersion": connection.version,
+                **{key: await read_list(connection, key) for key in LISTS},
             }
 
     found = run(read())
@@ -51,8 +49,6 @@ def command(target: str, token: str | None, user: str | None, scopes: tuple[str,
 
 
 def _show(found: dict[str, Any]) -> None:
-    from ferrule.cli.tables import print_table
-
     server = found["server"]
     title = f"{server.get('name', 'Server')} {server.get('version', '')}"
     click.echo(f"{click.style(one_line(title), bold=True)} (MCP {one_line(found['protocolVersion'])})")

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ferrule.cli.text import describe_content, one_line, printable
+from ferrule.cli.text import describe_content, one_line, print_table, printable
 
 Report = dict[str, Any]
 
@@ -14,8 +14,7 @@ MAX_CELL = 100
 
 
 def print_list(rows: list[Report]) -> None:
-    from ferrule.cli.tables import print_table
-
+    """Print a table with a row for each task."""
     print_table(
         ("ID", "TOOL", "STATUS", "CALLER", "AGE", "MESSAGE"),
         [
@@ -27,12 +26,14 @@ def print_list(rows: list[Report]) -> None:
 
 
 def print_change(row: Report) -> None:
+    """Print one line for a task that has changed."""
     moment = datetime.fromisoformat(row["updated_at"]).astimezone()
     cells = (f"{moment:%H:%M:%S}", row["id"], row["tool"], _status(row), _state(row))
     click.echo("  ".join(map(one_line, cells)).rstrip())
 
 
 def print_task(task: Report) -> None:
+    """Print all that is known of one task."""
     facts = {
         "Task": task["id"],
         "Tool": task["tool"],

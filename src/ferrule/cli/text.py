@@ -6,7 +6,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import click
@@ -21,14 +21,17 @@ def printable(text: object) -> str:
 
 
 def one_line(text: object) -> str:
+    """The printable text, with each run of white space made one space."""
     return " ".join(printable(text).split())
 
 
 def count(number: int, noun: str) -> str:
+    """A number and its noun, plural unless the number is 1."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def print_json(value: object, indent: int | None = 2) -> None:
+    """Print a value as JSON on stdout."""
     click.echo(json.dumps(value, indent=indent))
 
 
@@ -71,3 +74,20 @@ def stdout_reserved() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(saved, 1)
         os.close(saved)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], whole: int = 1) -> None:
+    """The first `whole` columns are for copying, and so never wrap. In a pipe, nothing does."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headers))
+    for index, header in enumerate(headers):
+        table.add_column(header, no_wrap=index < whole, overflow="fold", style="bold" if index == 0 else None)
+    for row in rows:
+        table.add_row(*(Text(one_line("" if cell is None else cell)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as capture:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in capture.get().splitlines()))

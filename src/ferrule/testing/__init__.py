@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
+from ferrule.client.connection import RequestError
 from ferrule.testing.async_client import AsyncClient, AsyncTask
 from ferrule.testing.client import Client, Task
-from ferrule.testing.reply import Progress, Question, Reply, RequestError
+from ferrule.testing.reply import Progress, Question, Reply
 
 if TYPE_CHECKING:
     from ferrule.testing.contract import StoreContract as StoreContract

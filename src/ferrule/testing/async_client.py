@@ -4,21 +4,26 @@ import asyncio
 import contextlib
 import copy
 import json
-from collections.abc import AsyncIterator, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Self, Unpack
 
+import httpx2
 from pydantic_core import to_jsonable_python
 
+from ferrule.app import App
 from ferrule.caller import Caller
+from ferrule.client.connection import VERSIONS, Connection, Era, Json
+from ferrule.client.in_process import InProcessServer
+from ferrule.settings import Auth, SettingsOptions
 from ferrule.store import FINISHED
-from ferrule.testing.connection import VERSIONS, Connection, Era, Profile
-from ferrule.testing.conversation import POLL_SECONDS, Conversation
-from ferrule.testing.fleet import Fleet, Overrides
-from ferrule.testing.reply import Json, Reply
-from ferrule.testing.script import Script
+from ferrule.testing.answers import POLL_SECONDS, ScriptedCall
+from ferrule.testing.crashes import CrashingStore
+from ferrule.testing.reply import Reply
 
-if TYPE_CHECKING:
-    from ferrule.app import App
+Overrides = Mapping[Callable[..., Any], Callable[..., Any]]
+
+_CAN_ANSWER: Json = {"elicitation": {"form": {}, "url": {}}, "sampling": {"tools": {}}, "roots": {}}
 
 
 class AsyncClient:
@@ -29,7 +34,7 @@ class AsyncClient:
 
     def __init__(
         self,
-        app: "App",
+        app: App,
         *,
         caller: Caller | None = None,
         era: Era | None = None,
@@ -39,27 +44,51 @@ class AsyncClient:
         can_answer: bool = True,
         headers: Mapping[str, str] | None = None,
         timeout: float | None = 60,
-        **settings: Any,
+        **settings: Unpack[SettingsOptions],
     ) -> None:
         if era is not None and era not in VERSIONS:
             raise ValueError(f'era is {era!r}. It takes "modern" (2026-07-28) or "legacy" (2025-11-25).')
-        self._fleet = Fleet(app, replicas, overrides or {}, settings)
-        era = era or ("legacy" if self._fleet.runtime.settings.protocol_era == "legacy" else "modern")
-        self._connection = Connection(self._fleet, Profile(era, tasks, can_answer, headers or {}), caller)
-        self._timeout = timeout
-        self._last: Conversation | None = None
+        if replicas < 1:
+            raise ValueError("replicas takes a whole number above 0.")
+        if refused := settings.keys() & {"store", "store_url", "sign_in"}:
+            raise TypeError(f"A test client takes no {min(refused)}: it has a store and tokens of its own.")
+        for original, replacement in (overrides or {}).items():
+            if not callable(replacement):
+                name = getattr(original, "__name__", original)
+                raise TypeError(f"The override of {name} is a value. Write {{{name}: lambda: value}}.")
+
+        # Of the era and auth, only what the code declares counts: the environment's belong to a deployment.
+        declared = app.declared_settings
+        implied = dict(declared.get("auth") or {}).get("implied_scopes") or {}
+        auth = settings.get("auth") or Auth(required=False, implied_scopes=implied)
+        flags = {"protocol_era": declared.get("protocol_era") or "auto", **settings}
+        self._store = CrashingStore()
+        self._server = InProcessServer(app, self._store, auth, flags, replicas)
+        for replica in self._server.replicas:
+            replica.runtime.after_step = self._store.after_step
+            replica.runtime.dependency_overrides.update(overrides or {})
+        self._host = _HostTask(self._server)
+        self._era = era or ("legacy" if self._server.runtime.settings.protocol_era == "legacy" else "modern")
+        self._tasks, self._can_answer, self._headers, self._timeout = (
+            tasks,
+            can_answer,
+            headers or {},
+            timeout,
+        )
+        self._connection = self._connect(caller)
+        self._last: ScriptedCall | None = None
 
     async def __aenter__(self) -> Self:
-        await self._fleet.start()
+        await self._host.start()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._fleet.stop()
+        await self._host.stop()
 
     def as_caller(self, caller: Caller | None) -> Self:
         """Another user's client of the same running app."""
         other = copy.copy(self)
-        other._connection = Connection(self._fleet, self._connection.profile, caller)
+        other._connection = self._connect(caller)
         other._last = None
         return other
 
@@ -77,7 +106,7 @@ class AsyncClient:
         """
         __tracebackhide__ = True
         async with self._bounded(tool):
-            with self._fleet.store.crash_after(crash_after):
+            with self._store.crash_after(crash_after):
                 return await self._tool_call(tool, arguments, answers).finish()
 
     async def start(
@@ -85,12 +114,12 @@ class AsyncClient:
     ) -> "AsyncTask":
         """Call a tool that becomes a task, and return as soon as it has."""
         __tracebackhide__ = True
-        conversation = self._tool_call(tool, arguments, answers)
+        call = self._tool_call(tool, arguments, answers)
         async with self._bounded(tool):
-            await conversation.begin()
-        if conversation.reply.task_id is None:
-            raise AssertionError(f"{tool} did not become a task. It gave {conversation.reply!r}.")
-        return AsyncTask(self, conversation, conversation.reply.task_id)
+            call.reply.raw = await call.start()
+        if call.task is None:
+            raise AssertionError(f"{tool} did not become a task. It gave {call.reply!r}.")
+        return AsyncTask(call.task.taskId, call, self._bounded)
 
     async def repeat(self) -> Reply:
         """Send the last round of the last call again, as a client does that missed the response."""
@@ -98,16 +127,18 @@ class AsyncClient:
         if self._last is None:
             raise RuntimeError("There is no call to repeat yet.")
         async with self._bounded("the repeated round"):
-            return await self._last.again().finish()
+            return await self._last.repeated().finish()
 
     async def read(self, uri: str, *, answers: Iterable[Any] = ()) -> Reply:
+        """Read a resource, and answer its questions in order."""
         __tracebackhide__ = True
         async with self._bounded(uri):
-            return await self._converse("resources/read", {"uri": uri}, answers).finish()
+            return await self._new_call("resources/read", {"uri": uri}, answers).finish()
 
     async def prompt(
         self, name: str, arguments: Mapping[str, Any] | None = None, *, answers: Iterable[Any] = ()
     ) -> Reply:
+        """Get a prompt, and answer its questions in order. Arguments are sent as text."""
         __tracebackhide__ = True
         # The protocol carries a prompt's arguments only as text, and has no null for them.
         texts = {
@@ -116,19 +147,23 @@ class AsyncClient:
             if value is not None
         }
         async with self._bounded(name):
-            return await self._converse("prompts/get", {"name": name, "arguments": texts}, answers).finish()
+            return await self._new_call("prompts/get", {"name": name, "arguments": texts}, answers).finish()
 
     async def list_tools(self) -> list[Json]:
-        return await self._list("tools/list", "tools")
+        """The tools that this caller is shown, from every page."""
+        return await self._list("tools")
 
     async def list_resources(self) -> list[Json]:
-        return await self._list("resources/list", "resources")
+        """The resources that this caller is shown, from every page."""
+        return await self._list("resources")
 
     async def list_resource_templates(self) -> list[Json]:
-        return await self._list("resources/templates/list", "resourceTemplates")
+        """The resource templates that this caller is shown, from every page."""
+        return await self._list("resourceTemplates")
 
     async def list_prompts(self) -> list[Json]:
-        return await self._list("prompts/list", "prompts")
+        """The prompts that this caller is shown, from every page."""
+        return await self._list("prompts")
 
     async def request(self, method: str, params: Mapping[str, Any] | None = None) -> Json:
         """Send any one request, and return its result as it came."""
@@ -136,38 +171,52 @@ class AsyncClient:
         async with self._bounded(method):
             return await self._connection.request(method, params or {})
 
-    async def _list(self, method: str, key: str) -> list[Json]:
-        page = await self.request(method)
-        entries = list(page[key])
-        while page.get("nextCursor"):
-            page = await self.request(method, {"cursor": page["nextCursor"]})
-            entries += page[key]
-        return entries
+    def _connect(self, caller: Caller | None) -> Connection:
+        headers = httpx2.Headers(self._headers)
+        if isinstance(caller, Caller):
+            headers["authorization"] = f"Bearer {self._server.issue_token(caller)}"
+        elif caller is not None:
+            raise TypeError(f'caller is {caller!r}. It takes a ferrule.Caller, such as Caller("ann").')
+        connection = Connection(
+            httpx2.AsyncClient(transport=self._server),
+            self._server.url,
+            self._era,
+            info={"name": "ferrule.testing", "version": "1"},
+            capabilities=_CAN_ANSWER if self._can_answer else {},
+            tasks=self._tasks,
+            headers=headers,
+        )
+        tools = self._server.runtime.catalog.tools
+        connection.input_schemas = lambda name: (tool := tools.get(name)) and tool.header_schema
+        return connection
+
+    async def _list(self, key: str) -> list[Json]:
+        async with self._bounded(f"the list of {key}"):
+            return [entry for page in await self._connection.pages(key) for entry in page[key]]
 
     def _tool_call(
         self, name: str, arguments: Mapping[str, Any] | None, answers: Iterable[Any]
-    ) -> Conversation:
+    ) -> ScriptedCall:
         params: Json = {"name": name, "arguments": arguments or {}}
-        tool, modern = self._fleet.runtime.catalog.tools.get(name), self._connection.modern
-        if tool and not modern and tool.task != "forbidden" and self._connection.profile.tasks:
+        tool, modern = self._server.runtime.catalog.tools.get(name), self._connection.modern
+        if tool and not modern and tool.task != "forbidden" and self._tasks:
             params["task"] = {}
-        conversation = self._converse("tools/call", params, answers)
+        call = self._new_call("tools/call", params, answers)
         if tool and tool.always_wraps:
-            conversation.reply.wrapped = True
+            call.reply.wrapped = True
         elif tool and not modern:
             schema = tool.listing(True).get("outputSchema")
-            conversation.reply.wrapped = schema and schema != tool.listing(False)["outputSchema"]
-        return conversation
+            call.reply.wrapped = schema and schema != tool.listing(False)["outputSchema"]
+        return call
 
-    def _converse(self, method: str, params: Json, answers: Iterable[Any]) -> Conversation:
-        params["_meta"] = {"progressToken": "progress"}
-        self._last = Conversation(self._connection, method, params, Script(answers))
+    def _new_call(self, method: str, params: Json, answers: Iterable[Any]) -> ScriptedCall:
+        self._last = ScriptedCall(self._connection, method, params, answers, self._store)
         return self._last
 
     @contextlib.asynccontextmanager
     async def _bounded(self, subject: str) -> AsyncIterator[None]:
         __tracebackhide__ = True
-        if not self._fleet.running:
+        if not self._host.running:
             raise RuntimeError("The app is not running. Use the client inside its `with` block.")
         try:
             async with asyncio.timeout(self._timeout) as limit:
@@ -183,22 +232,24 @@ class AsyncClient:
 class AsyncTask:
     """A task that was started and may still be running."""
 
-    def __init__(self, client: AsyncClient, conversation: Conversation, task_id: str) -> None:
+    def __init__(
+        self, task_id: str, call: ScriptedCall, bounded: Callable[[str], AbstractAsyncContextManager[None]]
+    ) -> None:
         self.id = task_id
-        self._client = client
-        self._conversation = conversation
+        self._bounded = bounded
+        self._call = call
 
     async def get(self) -> Json:
         """The task as `tasks/get` shows it now."""
         __tracebackhide__ = True
-        async with self._client._bounded("the task"):
-            return await self._conversation.look()
+        async with self._bounded("the task"):
+            return await self._call.get_task()
 
     async def until(self, status: str) -> Json:
         """Wait until the task has this status. Fails the test if it ends with another."""
         __tracebackhide__ = True
-        async with self._client._bounded(f"the task to be {status}"):
-            while (task := await self._conversation.look())["status"] != status:
+        async with self._bounded(f"the task to be {status}"):
+            while (task := await self._call.get_task())["status"] != status:
                 if task["status"] in FINISHED:
                     raise AssertionError(f"The task is {task['status']}, and will never be {status}: {task}")
                 await asyncio.sleep(POLL_SECONDS)
@@ -207,11 +258,48 @@ class AsyncTask:
     async def result(self, *, answers: Iterable[Any] = ()) -> Reply:
         """Follow the task to its end. These answers come after any that `start` was given."""
         __tracebackhide__ = True
-        self._conversation.script.answers += Script(answers).answers
-        async with self._client._bounded("the task's result"):
-            return await self._conversation.follow()
+        self._call.add_answers(answers)
+        async with self._bounded("the task's result"):
+            return await self._call.task_reply()
 
     async def cancel(self) -> None:
+        """Cancel the task."""
         __tracebackhide__ = True
-        async with self._client._bounded("the task to be cancelled"):
-            await self._conversation.about_task("tasks/cancel")
+        async with self._bounded("the task to be cancelled"):
+            await self._call.task_request("tasks/cancel")
+
+
+class _HostTask:
+    """Runs the server in a task of its own, since a fixture may start and stop it from different ones."""
+
+    def __init__(self, server: InProcessServer) -> None:
+        self._server = server
+        self._stopping = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._task is not None and not self._stopping.is_set()
+
+    async def start(self) -> None:
+        if self._task is not None:
+            raise RuntimeError("A test client starts once. Make another.")
+        started = asyncio.get_running_loop().create_future()
+        self._task = asyncio.create_task(self._run(started))
+        try:
+            await asyncio.wait([started, self._task], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            self._task.cancel()
+            raise
+        if self._task.done():
+            await self.stop()
+
+    async def stop(self) -> None:
+        self._stopping.set()
+        if self._task is not None:
+            await self._task
+
+    async def _run(self, started: asyncio.Future[None]) -> None:
+        async with self._server.running():
+            started.set_result(None)
+            await self._stopping.wait()

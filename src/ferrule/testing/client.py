@@ -4,18 +4,16 @@ import contextlib
 import copy
 import functools
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
+from ferrule.app import App
 from ferrule.caller import Caller
-from ferrule.testing.async_client import AsyncClient, AsyncTask
-from ferrule.testing.connection import Era
-from ferrule.testing.fleet import Overrides
-from ferrule.testing.reply import Json, Reply
-
-if TYPE_CHECKING:
-    from ferrule.app import App
+from ferrule.client.connection import Era, Json
+from ferrule.settings import SettingsOptions
+from ferrule.testing.async_client import AsyncClient, AsyncTask, Overrides
+from ferrule.testing.reply import Reply
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -29,7 +27,7 @@ class Client:
 
     def __init__(
         self,
-        app: "App",
+        app: App,
         *,
         caller: Caller | None = None,
         era: Era | None = None,
@@ -39,7 +37,7 @@ class Client:
         can_answer: bool = True,
         headers: Mapping[str, str] | None = None,
         timeout: float | None = 60,
-        **settings: Any,
+        **settings: Unpack[SettingsOptions],
     ) -> None:
         self._async = AsyncClient(
             app,
@@ -53,7 +51,7 @@ class Client:
             timeout=timeout,
             **settings,
         )
-        self._loop = _Loop()
+        self._loop = _LoopThread()
 
     def __enter__(self) -> Self:
         self._loop.start(self._async)
@@ -96,25 +94,31 @@ class Client:
         return self._loop.run(self._async.repeat)
 
     def read(self, uri: str, *, answers: Iterable[Any] = ()) -> Reply:
+        """Read a resource, and answer its questions in order."""
         __tracebackhide__ = True
         return self._loop.run(self._async.read, uri, answers=answers)
 
     def prompt(
         self, name: str, arguments: Mapping[str, Any] | None = None, *, answers: Iterable[Any] = ()
     ) -> Reply:
+        """Get a prompt, and answer its questions in order. Arguments are sent as text."""
         __tracebackhide__ = True
         return self._loop.run(self._async.prompt, name, arguments, answers=answers)
 
     def list_tools(self) -> list[Json]:
+        """The tools that this caller is shown, from every page."""
         return self._loop.run(self._async.list_tools)
 
     def list_resources(self) -> list[Json]:
+        """The resources that this caller is shown, from every page."""
         return self._loop.run(self._async.list_resources)
 
     def list_resource_templates(self) -> list[Json]:
+        """The resource templates that this caller is shown, from every page."""
         return self._loop.run(self._async.list_resource_templates)
 
     def list_prompts(self) -> list[Json]:
+        """The prompts that this caller is shown, from every page."""
         return self._loop.run(self._async.list_prompts)
 
     def request(self, method: str, params: Mapping[str, Any] | None = None) -> Json:
@@ -126,7 +130,7 @@ class Client:
 class Task:
     """A task that was started and may still be running."""
 
-    def __init__(self, loop: "_Loop", task: AsyncTask) -> None:
+    def __init__(self, loop: "_LoopThread", task: AsyncTask) -> None:
         self.id = task.id
         self._loop = loop
         self._async = task
@@ -147,11 +151,12 @@ class Task:
         return self._loop.run(self._async.result, answers=answers)
 
     def cancel(self) -> None:
+        """Cancel the task."""
         __tracebackhide__ = True
         self._loop.run(self._async.cancel)
 
 
-class _Loop:
+class _LoopThread:
     def __init__(self) -> None:
         self._portal: BlockingPortal | None = None
         self._stack = contextlib.ExitStack()

@@ -4,22 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-Json = dict[str, Any]
-
-
-class RequestError(Exception):
-    """The server answered with a JSON-RPC or HTTP error, or a task failed or was cancelled."""
-
-    def __init__(self, message: str, code: int | None = None, data: Any = None, status: int = 200) -> None:
-        super().__init__(message)
-        self.code = code
-        self.data = data
-        self.status = status
-        """The HTTP status."""
-
-    @classmethod
-    def of(cls, error: Json, status: int = 200) -> "RequestError":
-        return cls(error["message"], error["code"], error.get("data"), status)
+from ferrule.client.connection import Json
 
 
 class Question(NamedTuple):
@@ -35,6 +20,8 @@ class Question(NamedTuple):
 
 
 class Progress(NamedTuple):
+    """One report of progress."""
+
     done: float | None
     """None for a 2025 client's task, whose status has only a message."""
     total: float | None = None
@@ -57,6 +44,7 @@ class Reply:
 
     @property
     def is_error(self) -> bool:
+        """Whether the tool gave an error."""
         return bool(self.raw.get("isError"))
 
     @property
@@ -68,6 +56,7 @@ class Reply:
 
     @property
     def text(self) -> str:
+        """The text blocks, joined by newlines."""
         return "\n".join(block["text"] for block in self.content if "text" in block)
 
     @property

@@ -34,12 +34,15 @@ Level = Literal["ok", "warning", "error"]
 
 
 class Finding(NamedTuple):
+    """One line of the report."""
+
     level: Level
     subject: str
     message: str
 
 
 def size_of(value: object) -> int:
+    """The bytes that a value takes as compact JSON."""
     return len(json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode(errors="replace"))
 
 
@@ -49,6 +52,7 @@ def tokens_in(size: int) -> int:
 
 
 def review(server: str, tools: list[dict[str, Any]]) -> Iterator[Finding]:
+    """The findings for the tools of the server with this name."""
     if len(tools) > MAX_TOOLS:
         yield Finding(
             "warning", "tools", f"Some clients take at most {MAX_TOOLS} tools, from all servers together."

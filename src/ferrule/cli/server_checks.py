@@ -1,4 +1,4 @@
-"""The questions that `ferrule check` puts to a server, its store and its auth provider."""
+"""What `ferrule check` checks in a running server, its store and its auth provider."""
 
 import asyncio
 import contextlib
@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import httpx2
 
-from ferrule.cli import endpoints, targets
-from ferrule.cli.connection import ANSWER_SECONDS, LISTS, Endpoint, Refused, connect
+from ferrule.cli import targets
+from ferrule.cli.connection import ANSWER_SECONDS, Endpoint, Refused, connect, in_process, read_list, remote
+from ferrule.cli.context_checks import missing_members, newly_imported
 from ferrule.cli.failures import Failure
-from ferrule.cli.findings import Finding, review, size_of, tokens_in
 from ferrule.cli.text import count
-from ferrule.errors import StoreError
+from ferrule.cli.tool_checks import Finding, review, size_of, tokens_in
+from ferrule.client.connection import LISTS, Era
+from ferrule.errors import SettingsError, StoreError
+from ferrule.settings.exposure import refuse_exposure
 
 if TYPE_CHECKING:
     from ferrule.app import App
@@ -21,48 +24,52 @@ if TYPE_CHECKING:
     from ferrule.runtime import Runtime
 
 Lists = dict[str, list[dict[str, Any]]]
-MODERN = "2026-07-28"
+_ERAS: dict[str, Era] = {"2026 clients": "modern", "2025 clients": "legacy"}
 
 
 @dataclass
 class Report:
+    """The findings, and the size of the catalogue."""
+
     findings: list[Finding] = field(default_factory=list)
     catalog: dict[str, int] = field(default_factory=dict)
 
 
-async def examine(target: str, token: str | None) -> Report:
+async def check_target(target: str, token: str | None) -> Report:
+    """Run every check that applies to a URL or to an app."""
     report = Report()
     if targets.is_url(target):
-        endpoint = endpoints.remote(target, token)
-        _review(report, *await _visit(report, endpoint))
+        endpoint = remote(target, token)
+        _review(report, *await _connect_in_each_era(report, endpoint))
         report.findings += await _readiness(endpoint)
         return report
 
-    app = targets.load_app(target)
+    with newly_imported() as modules:
+        app = targets.load_app(target)
     runtime = app.runtime()
-    async with endpoints.in_process(app) as endpoint:
-        await _visit(report, endpoint)
+    async with in_process(app) as endpoint:
+        await _connect_in_each_era(report, endpoint)
     # From the catalogue, since no one caller need be shown all of it.
     _review(report, app.name, [_declared(app, modern) for modern in (True, False)])
+    report.findings += missing_members(modules)
     async with contextlib.aclosing(runtime):
         report.findings += [await _store(runtime), *await _auth(runtime)]
     return report
 
 
-async def _visit(report: Report, endpoint: Endpoint) -> tuple[str, list[Lists]]:
+async def _connect_in_each_era(report: Report, endpoint: Endpoint) -> tuple[str, list[Lists]]:
     """Connect as a client of each era. Return the server's name, and the lists that each was given."""
     name, seen, failures = "", [], []
-    for era, mode in (("2026", "auto"), ("2025", "legacy")):
-        subject = f"{era} clients"
+    for subject, era in _ERAS.items():
+        invalid: list[str] = []
         try:
-            async with connect(endpoint, mode=mode) as connection:
-                client = connection.client
-                version = client.protocol_version
-                if era == "2026" and version < MODERN:
+            async with connect(endpoint, era) as connection:
+                version = connection.version
+                if era == "modern" and not connection.modern:
                     report.findings.append(Finding("warning", subject, f"They must fall back to {version}."))
                     continue
-                name = client.server_info.name if client.server_info else name
-                seen.append({key: await connection.listing(key) for key in LISTS})
+                name = str(connection.server_info.get("name", name))
+                seen.append({key: await read_list(connection, key, invalid) for key in LISTS})
         except Refused:
             raise
         except Failure as failure:
@@ -70,7 +77,7 @@ async def _visit(report: Report, endpoint: Endpoint) -> tuple[str, list[Lists]]:
             report.findings.append(Finding("warning", subject, f"They cannot connect: {failure.message}"))
             continue
         report.findings.append(Finding("ok", subject, f"They connect, with {version}."))
-        for problem in connection.invalid:
+        for problem in invalid:
             report.findings.append(
                 Finding("error", subject, f"The official client refuses a list: {problem}.")
             )
@@ -106,7 +113,7 @@ def _review(report: Report, server: str, eras: list[Lists]) -> None:
 
 async def _readiness(endpoint: Endpoint) -> list[Finding]:
     """A Ferrule server tells whether its store answers. Other servers have no such page."""
-    url = httpx2.URL(endpoint.url)
+    url = endpoint.url
     with contextlib.suppress(httpx2.HTTPError, ValueError, TimeoutError):
         async with asyncio.timeout(ANSWER_SECONDS), httpx2.AsyncClient(timeout=None) as http:
             match (await http.get(url.copy_with(path=f"{url.path.rstrip('/')}/ready"))).json():
@@ -140,6 +147,11 @@ async def _store(runtime: "Runtime") -> Finding:
 
 async def _auth(runtime: "Runtime") -> list[Finding]:
     if runtime.guard is None or not runtime.guard.protects:
+        if runtime.settings.transport != "stdio":
+            try:
+                refuse_exposure(runtime.settings, protected=False)
+            except SettingsError as error:
+                return [Finding("error", "auth", str(error))]
         if scoped := [entry.name for entry in runtime.catalog.entries() if entry.scopes]:
             message = f"None is set up, so nobody can use what needs a scope, such as {scoped[0]}."
             return [Finding("warning", "auth", message)]
