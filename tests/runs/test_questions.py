@@ -6,7 +6,7 @@ from mcp_types import ElicitRequestURLParams
 from pydantic import BaseModel
 
 from ferrule import App, Context, Declined, InputRequiredResult
-from ferrule.store.sqlite import failures
+from ferrule.store.sqlite import writer
 from tests.support.rounds import NO, YES, accept, prompts, retry
 from tests.support.sqlite import outsider
 from tests.support.wire import ASKABLE, LEGACY, eventually, text
@@ -307,7 +307,7 @@ def test_an_answer_that_meets_a_locked_store_can_be_sent_again(wire, done, store
     answer = retry(wire.call("pay"), YES, name="pay")
     path = store_url.removeprefix("sqlite:///")
     with monkeypatch.context() as patch, outsider(path) as database:
-        patch.setattr(failures, "LOCK_TIMEOUT", 0.05)
+        patch.setattr(writer, "LOCK_TIMEOUT", 0.05)
         database.execute("BEGIN IMMEDIATE")
         error = wire.error("tools/call", answer)
     assert "locked" in error["message"]

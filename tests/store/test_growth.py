@@ -8,6 +8,7 @@ import pytest
 
 from ferrule.store import Event, store_for
 from ferrule.testing.contract.base import claim_one, create, listed, lock, move, sweep_all
+from ferrule.testing.contract.waiting import park
 
 pytestmark = pytest.mark.anyio
 
@@ -44,7 +45,7 @@ def instructions(connections):
         connection.set_progress_handler(None, 1)
 
 
-@pytest.mark.parametrize("backlog", ["queued", "of another tool", "running", "waiting", "finished"])
+@pytest.mark.parametrize("backlog", ["queued", "of another tool", "running", "waiting", "asleep", "finished"])
 async def test_a_tasks_life_costs_the_same_beside_many_others(store, connections, backlog):
     async def cost(task_id):
         with instructions(connections) as steps:
@@ -55,6 +56,8 @@ async def test_a_tasks_life_costs_the_same_beside_many_others(store, connections
             await move(store, task.id, "completed", lease=lease)
             await store.get_task(task_id)
             await store.claim_tasks(["idle"], 100, 10)
+            await store.claim_tasks(["report"], 100, 10, skip_owners=["ann"], caps={"report": 0})
+            await store.add_signal(task_id, "k", "1", 3600)
             await store.overdue_tasks(10)
             await store.sweep()
             await listed(store, limit=1)
@@ -69,12 +72,27 @@ async def test_a_tasks_life_costs_the_same_beside_many_others(store, connections
         await store.claim_tasks([tool], len(ids), 3600)
     if status := {"waiting": "input_required", "finished": "completed"}.get(backlog):
         await asyncio.gather(*(move(store, task_id, status) for task_id in ids))
+    if backlog == "asleep":
+        await asyncio.gather(*(park(store, task_id, 3600, {task_id: 0}) for task_id in ids))
     assert await cost("zlast") < alone + 500
+
+
+async def test_a_skipped_backlog_does_not_slow_a_claim(store, connections):
+    async def cost(task_id):
+        await create(store, task_id, "bob")
+        with instructions(connections) as steps:
+            assert len(await store.claim_tasks(["export"], 9, 3600, skip_owners=["ann"])) == 1
+        return len(steps)
+
+    alone = await cost("first")
+    await asyncio.gather(*(create(store, f"t{n}") for n in range(1000)))
+    assert await cost("last") < alone + 500
 
 
 async def test_nothing_is_left_of_what_has_expired(store, connections):
     async def use(name):
         await store.add("keys", name, "x" * 2000, 0)
+        await store.add_signal(name, "k", "x" * 2000, 0)
         lease = await lock(store, f"run-{name}", ttl=0)
         await store.append(lease, {"hold": "x" * 2000})
         await store.release(lease)
@@ -88,7 +106,7 @@ async def test_nothing_is_left_of_what_has_expired(store, connections):
         sizes += database.execute("PRAGMA page_count").fetchone()
     tables = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
     used = {name for (name,) in tables if database.execute(f"SELECT 1 FROM {name} LIMIT 1").fetchall()}
-    assert used == {"apps", "events"}
+    assert used == {"apps", "events", "sqlite_sequence"}
     assert sizes[-1] < sizes[0] * 1.1
 
 

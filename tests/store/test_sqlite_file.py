@@ -11,7 +11,7 @@ import pytest
 
 from ferrule.errors import StoreError, StoreUnavailable
 from ferrule.store import Event, Task, TooManyTasks, store_for
-from ferrule.store.sqlite import failures, schema
+from ferrule.store.sqlite import schema, writer
 from ferrule.testing.contract.base import claimed_ids, create, eventually, listed, lock
 from tests.support.sqlite import opened, outsider
 
@@ -26,7 +26,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(failures, "LOCK_TIMEOUT", 0.05)
+    monkeypatch.setattr(writer, "LOCK_TIMEOUT", 0.05)
 
 
 async def refusal(path):
@@ -208,8 +208,11 @@ async def main():
     try:
         await store.add("keys", "refused", "x" * 2_000_000, None)
     except StoreError as error:
+        for _ in range(2):
+            assert "full" in str(*await asyncio.gather(store.ping(), return_exceptions=True))
         print(error, await store.get("keys", "before"))
     resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    await store.ping()
     await store.add("keys", "after", "x" * 2_000_000, None)
     await store.close()
 
@@ -226,6 +229,24 @@ asyncio.run(main())
             False,
             True,
         ]
+
+
+@posix
+@pytest.mark.parametrize("suffix", ["", "-wal", "-shm"])
+@pytest.mark.parametrize("replaced", [False, True])
+async def test_a_file_that_is_gone_acknowledges_no_write(path, suffix, replaced):
+    async with opened(path) as store:
+        await create(store, "before")
+        file = Path(f"{path}{suffix}")
+        file.rename(f"{path}.moved")
+        if replaced:
+            file.touch()
+        for attempt in (create(store, "lost"), store.ping()):
+            with pytest.raises(StoreError, match="deleted, moved or replaced"):
+                await attempt
+        os.replace(f"{path}.moved", file)
+        await store.ping()
+        assert [task.id for task in await listed(store)] == ["before"]
 
 
 async def test_while_another_process_writes_reads_go_on_and_writes_wait(path):

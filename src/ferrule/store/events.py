@@ -7,7 +7,8 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from ferrule.errors import StoreError
-from ferrule.store import Event, Store
+from ferrule.store.base import EventChannel
+from ferrule.store.model import Event
 
 logger = logging.getLogger("ferrule.subscriptions")
 
@@ -20,7 +21,9 @@ def resource_event(uri: str) -> Event:
 
 
 class EventBus:
-    def __init__(self, store: Callable[[], Awaitable[Store]]) -> None:
+    """Listens to the store once for the whole process, and calls the listeners of each topic."""
+
+    def __init__(self, store: Callable[[], Awaitable[EventChannel]]) -> None:
         self._store = store
         self._topics: dict[Event, set[Deliver]] = {}
         self._connected: asyncio.Future[None] | None = None
@@ -34,14 +37,17 @@ class EventBus:
         await asyncio.shield(self._connected)
 
     async def close(self) -> None:
+        """Stop listening to the store."""
         if self._listening is not None:
             self._listening.cancel()
             await asyncio.wait([self._listening])
 
     def add(self, topic: Event, deliver: Deliver) -> None:
+        """Call `deliver` for each event equal to `topic`, and whenever one may have been missed."""
         self._topics.setdefault(topic, set()).add(deliver)
 
     def discard(self, topic: Event, deliver: Deliver) -> None:
+        """Undo `add`."""
         listeners = self._topics.get(topic, set())
         listeners.discard(deliver)
         if not listeners:
@@ -73,6 +79,7 @@ class EventBus:
             self.deliver(event)
 
     def deliver(self, event: Event) -> None:
+        """Call the listeners in this process only."""
         for topic in list(self._topics) if event.kind == "resync" else [event]:
             for deliver in list(self._topics.get(topic, ())):
                 deliver(topic)

@@ -3,15 +3,22 @@
 import asyncio
 import functools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from ferrule.errors import StoreError
-from ferrule.store import Store
+from ferrule.store.base import Store
+from ferrule.store.sealed import SealedStore
+from ferrule.store.wrappers import Version1Adapter
 
 logger = logging.getLogger("ferrule.store")
 
 
 class LazyStore:
+    """Makes and opens the store when it is first asked for, then runs `chores` and sweeps every `interval`.
+
+    `keys` seal what is stored. A store that is not `owned` is left open by `close`.
+    """
+
     def __init__(
         self,
         make: Callable[[], Store],
@@ -19,8 +26,10 @@ class LazyStore:
         owned: bool,
         interval: float,
         chores: Callable[[Store], Awaitable[None]],
+        keys: Sequence[str] = (),
     ) -> None:
         self._make = make
+        self._keys = keys
         self.opened = False
         self._owned = owned
         self._interval = interval
@@ -30,18 +39,26 @@ class LazyStore:
 
     @functools.cached_property
     def store(self) -> Store:
+        """The store as it was made, which may not be open."""
         return self._make()
 
-    async def get(self) -> Store:
+    @functools.cached_property
+    def _sealed(self) -> SealedStore:
+        store = self.store
+        return SealedStore(store if store.interface_version > 1 else Version1Adapter(store), self._keys)
+
+    async def get(self) -> SealedStore:
+        """The open store, behind the layer that seals its values."""
         if not self.opened:
             # Callers share one try, so that a store that is down keeps none of them in a queue.
             if self._opening is None or self._opening.done():
                 self._opening = asyncio.create_task(self._open())
                 self._opening.add_done_callback(lambda task: task.cancelled() or task.exception())
             await asyncio.shield(self._opening)
-        return self.store
+        return self._sealed
 
     async def close(self) -> None:
+        """Stop sweeping, and close the store if it is owned."""
         for task in (self._opening, self._sweeping):
             if task is not None:
                 task.cancel()
@@ -51,7 +68,7 @@ class LazyStore:
         self.opened = False
 
     async def _open(self) -> None:
-        await self.store.open()
+        await self._sealed.open()
         self.opened = True
         logger.info("Opened the %s with id %s.", type(self.store).__name__, self.store.id)
         self._sweeping = asyncio.create_task(self._sweep())
@@ -61,7 +78,7 @@ class LazyStore:
         await asyncio.sleep(min(1, self._interval))
         while True:
             try:
-                await self._chores(self.store)
+                await self._chores(self._sealed)
                 while await self.store.sweep():
                     await asyncio.sleep(0.01)
             except StoreError as error:

@@ -3,13 +3,14 @@
 import asyncio
 import sqlite3
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
 from ferrule.store.sqlite import schema
+from ferrule.store.sqlite.database import Transaction
 from ferrule.store.sqlite.store import SqlStore
-from ferrule.store.sqlite.transaction import Transaction
 
 T = TypeVar("T")
 
@@ -22,6 +23,8 @@ class MemoryStore(SqlStore):
 
     def __init__(self) -> None:
         super().__init__()
+        self.clock: Callable[[], float] = time.time
+        """The store's clock. A test may replace it to skip time."""
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
 
@@ -37,16 +40,24 @@ class MemoryStore(SqlStore):
     async def close(self) -> None:
         pass
 
+    async def ping(self) -> None:
+        self._opened(self._connection)
+
+    def for_thread(self) -> "MemoryStore":
+        other = MemoryStore()
+        vars(other).update(vars(self), clock=lambda: self.clock())
+        return other
+
     def _read(self, query: Callable[[Transaction], T]) -> T:
         with self._lock:
-            return query(Transaction(self._opened(self._connection), self._app))
+            return query(Transaction(self._opened(self._connection), self._app, self.clock()))
 
     async def _write(self, change: Callable[[Transaction], T]) -> T:
         # Yield as the other stores do, so that a handler with many steps does not hold the loop.
         await asyncio.sleep(0)
         with self._lock, self._opened(self._connection) as connection:
             connection.execute("BEGIN")
-            transaction = Transaction(connection, self._app)
+            transaction = Transaction(connection, self._app, self.clock())
             result = change(transaction)
         if transaction.published:
             self._wake_listeners()

@@ -9,7 +9,7 @@ from typing import Any
 
 from mcp.server.request_state import AESGCMRequestStateCodec, InvalidRequestState
 
-from ferrule.store import Store
+from ferrule.store.base import RecordStore
 
 FORMAT = 1
 
@@ -25,7 +25,7 @@ class Sealer:
         self,
         app_name: str,
         keys: Sequence[str],
-        store: Callable[[], Awaitable[Store]],
+        store: Callable[[], Awaitable[RecordStore]],
     ) -> None:
         self._app_name = app_name
         self._keys = list(dict.fromkeys(keys))
@@ -42,10 +42,12 @@ class Sealer:
         return [hmac.digest(key.encode(), label, "sha256") for key in self._keys]
 
     async def seal(self, purpose: str, data: Any, ttl: float | None) -> str:
+        """JSON data as text that opens only for this purpose, and for `ttl` seconds if that is given."""
         envelope = {"format": FORMAT, "expires": None if ttl is None else time.time() + ttl, "data": data}
         return (await self._cipher(purpose)).seal(json.dumps(envelope, separators=(",", ":")).encode())
 
     async def unseal(self, purpose: str, text: str) -> Any:
+        """The data that `seal` was given. Raises `BadSeal`."""
         try:
             envelope = json.loads((await self._cipher(purpose)).unseal(text))
         except InvalidRequestState:

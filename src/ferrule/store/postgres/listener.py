@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 import anyio
 
 from ferrule.errors import StoreError
-from ferrule.store.base import Event
+from ferrule.store.model import Event
 from ferrule.store.postgres.database import FAILURES, TIMEOUT_SECONDS, Database, explain
 
 logger = logging.getLogger("ferrule.store")

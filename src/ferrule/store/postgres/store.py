@@ -11,7 +11,8 @@ from typing import Any, get_args
 
 from asyncpg import Record
 
-from ferrule.store.base import Claim, Event, Lease, LeaseLost, Status, Store, Task, TooManyTasks
+from ferrule.store.base import Store
+from ferrule.store.model import Claim, Event, Lease, LeaseLost, Status, Task, TooManyTasks
 from ferrule.store.postgres.batch import Batch
 from ferrule.store.postgres.database import Database
 from ferrule.store.postgres.listener import Listener
@@ -21,7 +22,7 @@ MAX_NOTIFY_BYTES = 7999
 # A larger task is read alone, so that a batch of reads is never too large to arrive in time.
 SMALL_TASK_BYTES = 65_536
 
-_TASK_FIELDS = tuple(field.name for field in fields(Task))
+_TASK_FIELDS = tuple(field.name for field in fields(Task))[:13]
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
@@ -109,7 +110,7 @@ class PostgresStore(Store):
     async def release(self, lease: Lease, delay: float = 0) -> None:
         await self._rows("release", *lease, delay)
 
-    async def create_task(
+    async def create_task(  # type: ignore[override]
         self, task: Task, journal: Mapping[str, str], *, per_owner: int, total: int
     ) -> Task:
         given = (task.id, task.owner, task.tool, task.request, task.message, task.detail, task.expires_at)
@@ -165,7 +166,7 @@ class PostgresStore(Store):
                 )
         return None
 
-    async def claim_tasks(self, tools: Collection[str], limit: int, seconds: float) -> list[Claim]:
+    async def claim_tasks(self, tools: Collection[str], limit: int, seconds: float) -> list[Claim]:  # type: ignore[override]
         if limit < 1:
             return []
         granted = await self._rows("claim_tasks", list(set(tools)), limit, seconds)
@@ -178,7 +179,7 @@ class PostgresStore(Store):
             return None
         return Claim(_task(row), Lease(task_id, token), await self.journal(task_id) if has_journal else {})
 
-    async def list_tasks(
+    async def list_tasks(  # type: ignore[override]
         self,
         *,
         owners: Collection[str] | None,

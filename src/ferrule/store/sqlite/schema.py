@@ -85,7 +85,70 @@ _FORMAT_1 = (
     END""",
 )
 
-MIGRATIONS: tuple[tuple[str, ...], ...] = (_FORMAT_1,)
+_IS_PARKED = "IN ('waiting', 'input_required')"
+_PARKED_CHANGE = f"(new.status {_IS_PARKED}) - (old.status {_IS_PARKED})"
+_UNFINISHED_CHANGE = f"(old.status {_IS_FINISHED}) - (new.status {_IS_FINISHED})"
+
+_FORMAT_2 = (
+    "ALTER TABLE tasks ADD COLUMN due_at REAL",
+    "ALTER TABLE tasks ADD COLUMN errored INTEGER NOT NULL DEFAULT 0",
+    """UPDATE tasks SET errored = 1 WHERE status = 'completed'
+    AND CASE WHEN json_valid(detail) THEN json_extract(detail, '$.result.isError') END""",
+    "CREATE INDEX tasks_due ON tasks (app, due_at) WHERE due_at IS NOT NULL",
+    "CREATE INDEX tasks_failed ON tasks (app, created_at, id, expires_at) WHERE status = 'failed' OR errored",
+    # `ready_at` is when a job with no `due` became ready. `capped` is whether it was claimed under a cap.
+    "ALTER TABLE jobs ADD COLUMN ready_at REAL",
+    "ALTER TABLE jobs ADD COLUMN capped INTEGER NOT NULL DEFAULT 0",
+    "UPDATE jobs SET ready_at = (SELECT updated_at FROM tasks WHERE number = task)",
+    "CREATE INDEX jobs_by_wait ON jobs (app, tool, ready_at) WHERE due IS NULL",
+    # Parked tasks are among the unfinished ones.
+    "ALTER TABLE apps ADD COLUMN parked INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE owners ADD COLUMN parked INTEGER NOT NULL DEFAULT 0",
+    """UPDATE apps SET parked = (
+        SELECT count(*) FROM tasks WHERE app = apps.number AND status = 'input_required'
+    )""",
+    """UPDATE owners SET parked = (
+        SELECT count(*) FROM tasks INDEXED BY tasks_by_owner
+        WHERE app = owners.app AND owner = owners.owner AND status = 'input_required'
+    )""",
+    "DROP TRIGGER task_created",
+    """CREATE TRIGGER task_created AFTER INSERT ON tasks BEGIN
+        UPDATE apps SET unfinished = unfinished + 1 WHERE number = new.app;
+        INSERT INTO owners VALUES (new.app, new.owner, 1, 0)
+            ON CONFLICT (app, owner) DO UPDATE SET unfinished = unfinished + 1;
+    END""",
+    "DROP TRIGGER task_finished",
+    f"""CREATE TRIGGER task_moved AFTER UPDATE OF status ON tasks WHEN old.status != new.status BEGIN
+        UPDATE apps SET unfinished = unfinished + {_UNFINISHED_CHANGE}, parked = parked + {_PARKED_CHANGE}
+            WHERE number = new.app;
+        INSERT INTO owners VALUES (new.app, new.owner, {_UNFINISHED_CHANGE}, {_PARKED_CHANGE})
+            ON CONFLICT (app, owner) DO UPDATE
+            SET unfinished = unfinished + excluded.unfinished, parked = parked + excluded.parked;
+        DELETE FROM owners WHERE app = new.app AND owner = new.owner AND unfinished = 0;
+    END""",
+    # AUTOINCREMENT, so that a number is not used again once its signal has expired.
+    """CREATE TABLE signals (
+        number INTEGER PRIMARY KEY AUTOINCREMENT, app INTEGER NOT NULL, name TEXT NOT NULL, key TEXT NOT NULL,
+        expires_at REAL NOT NULL, value TEXT NOT NULL, UNIQUE (app, name, key)
+    )""",
+    "CREATE INDEX signals_by_name ON signals (app, name)",
+    "CREATE INDEX signals_by_expiry ON signals (expires_at)",
+    "ALTER TABLE apps ADD COLUMN signals INTEGER NOT NULL DEFAULT 0",
+    """CREATE TRIGGER signal_added AFTER INSERT ON signals BEGIN
+        UPDATE apps SET signals = signals + 1 WHERE number = new.app;
+    END""",
+    """CREATE TRIGGER signal_removed AFTER DELETE ON signals BEGIN
+        UPDATE apps SET signals = signals - 1 WHERE number = old.app;
+    END""",
+    # The signals that parked tasks wait for. `taken` is the number of the last one that the task has had.
+    """CREATE TABLE waits (
+        task INTEGER NOT NULL, name TEXT NOT NULL, app INTEGER NOT NULL, taken INTEGER NOT NULL,
+        PRIMARY KEY (task, name)
+    ) WITHOUT ROWID""",
+    "CREATE INDEX waits_by_name ON waits (app, name)",
+)
+
+MIGRATIONS: tuple[tuple[str, ...], ...] = (_FORMAT_1, _FORMAT_2)
 """Entry N turns format N into format N + 1. An entry never changes once it is released."""
 
 

@@ -8,7 +8,9 @@ from ferrule.testing.contract.base import Fixtures, claim_one, create, move
 _MARK = Event("mark")
 
 
-class _Inbox:
+class Inbox:
+    """Collects what a listener is given."""
+
     def __init__(self) -> None:
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         self.deliver = self._events.put_nowait
@@ -22,13 +24,16 @@ class _Inbox:
         return [event for event in events if event.kind != "resync"]
 
     async def all_from(self, store: Store) -> list[Event]:
+        """All that this store has sent so far."""
         await store.publish(_MARK)
         return await self.until(_MARK)
 
 
 class Events(Fixtures):
+    """Tests of publishing and listening."""
+
     async def test_every_listener_gets_each_event_once(self, store: Store, other: Store) -> None:
-        near, also_near, far = _Inbox(), _Inbox(), _Inbox()
+        near, also_near, far = Inbox(), Inbox(), Inbox()
         sent = [Event("resource", f"key:{n}") for n in range(20)]
         async with store.listen(near.deliver), store.listen(also_near.deliver), other.listen(far.deliver):
             await asyncio.gather(*map(store.publish, sent))
@@ -38,7 +43,7 @@ class Events(Fixtures):
 
     async def test_a_listener_that_left_gets_nothing(self, store: Store) -> None:
         left: list[Event] = []
-        stayed = _Inbox()
+        stayed = Inbox()
         async with store.listen(stayed.deliver):
             async with store.listen(left.append):
                 pass
@@ -47,7 +52,7 @@ class Events(Fixtures):
         assert Event("tools") not in left
 
     async def test_a_change_to_a_task_is_announced(self, store: Store, other: Store) -> None:
-        inbox = _Inbox()
+        inbox = Inbox()
         async with other.listen(inbox.deliver):
             await create(store, "t")
             await inbox.all_from(store)
@@ -59,7 +64,7 @@ class Events(Fixtures):
     async def test_work_is_announced_when_created_released_or_resumed(
         self, store: Store, other: Store
     ) -> None:
-        inbox = _Inbox()
+        inbox = Inbox()
 
         async def announced() -> bool:
             return any(event.kind == "work" for event in await inbox.all_from(store))

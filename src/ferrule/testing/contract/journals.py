@@ -9,6 +9,8 @@ from ferrule.testing.contract.base import BRIEF, LONG, Fixtures, let_brief_pass,
 
 
 class Journals(Fixtures):
+    """Tests of leases and journals."""
+
     async def test_of_racing_locks_one_gets_the_run(self, store: Store, other: Store) -> None:
         leases = await race(store, other, lambda each, _: each.lock_run("run", LONG, LONG))
         assert [lease.id for lease in leases if lease] == ["run"]

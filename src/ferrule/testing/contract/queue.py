@@ -23,6 +23,8 @@ async def _claim_when_free(store: Store, seconds: float = LONG) -> Claim:
 
 
 class Queue(Fixtures):
+    """Tests of claims."""
+
     async def test_a_claim_has_the_task_and_its_journal(self, store: Store, other: Store) -> None:
         await create(store, "t", journal={"hold": "1"})
         assert await store.queue_depth() == 1

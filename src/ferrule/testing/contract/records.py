@@ -7,6 +7,8 @@ from ferrule.testing.contract.base import BRIEF, LONG, Fixtures, MakeStore, let_
 
 
 class Records(Fixtures):
+    """Tests of opening and of records."""
+
     async def test_stores_opened_at_once_agree_on_an_id(self, make_store: MakeStore) -> None:
         stores = [make_store() for _ in range(4)]
         await asyncio.gather(*(store.open() for store in stores))

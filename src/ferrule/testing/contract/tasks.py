@@ -19,6 +19,8 @@ from ferrule.testing.contract.base import (
 
 
 class Tasks(Fixtures):
+    """Tests of tasks' records."""
+
     async def test_a_task_is_stored_with_its_journal(self, store: Store, other: Store) -> None:
         given = Task("t", '["", "ann", null]', "export", '{"a": 1}', message="café 😀", detail='{"b": 2}')
         ignored = replace(given, created_at=1, updated_at=2, revision=3, attempts=4, crashes=5)

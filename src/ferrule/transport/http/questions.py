@@ -17,7 +17,7 @@ from mcp_types import INTERNAL_ERROR
 
 from ferrule.caller import Caller, owner_of
 from ferrule.errors import StoreError, StoreUnavailable
-from ferrule.store.base import Event
+from ferrule.store import Event
 from ferrule.transport.http.reply import Reply
 from ferrule.transport.http.responses import encode, unavailable
 
