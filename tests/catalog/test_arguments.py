@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, SecretBytes, create_model
 
 from ferrule import Module
 from ferrule.errors import ArgumentError
-from tests.support.catalog import EMPTY, taking
+from tests.support.catalog import EMPTY, listed, taking
 from tests.support.wire import text
 
 
@@ -310,3 +310,75 @@ def test_null_sent_as_text_means_omitted_where_text_does_not_fit(app, wire, hint
     received = taking(app, hint, default)
     wire.call("take", value="null")
     assert received == [expected]
+
+
+@pytest.mark.parametrize("nothing", ["", " ", "null", "None", "undefined", None])
+@pytest.mark.parametrize(
+    ("hint", "default"),
+    [
+        (bool, True),
+        (int, 1),
+        (float | None, None),
+        (date | None, None),
+        (Decimal, Decimal(1)),
+        (Colour, Colour.RED),
+        (list[int], [1]),
+        (Address | None, None),
+    ],
+)
+def test_each_way_of_saying_nothing_gives_the_default(app, wire, hint, default, nothing):
+    received = taking(app, hint, default)
+    result = wire.call("take", value=nothing)
+    assert received == [default], result
+
+
+@pytest.mark.parametrize(
+    ("hint", "default", "sent", "expected"),
+    [
+        (int | None, 5, "", 5),
+        (int | None, EMPTY, "", None),
+        (str, "a", "", ""),
+        (Address, EMPTY, {"city": "", "floor": "", "tags": ""}, Address(city="")),
+    ],
+)
+def test_a_blank_is_text_only_where_text_fits(app, wire, hint, default, sent, expected):
+    received = taking(app, hint, default)
+    wire.call("take", value=sent)
+    assert received == [expected]
+
+
+def test_a_blank_for_a_required_value_is_refused(app, wire):
+    taking(app, int)
+    assert "value: Input should be a valid integer" in text(wire.call("take", value=""))
+
+
+class Attachment(BaseModel):
+    data: bytes
+    _seen: bool = True
+
+
+@pytest.mark.parametrize(
+    ("hint", "sent", "expected"),
+    [
+        (bytes, "/wA=", b"\xff\x00"),
+        (bytes, "_wA", b"\xff\x00"),
+        (bytes, "aG\r\nk=\n", b"hi"),
+        (bytes, "data:text/plain;base64,aGk=", b"hi"),
+        (Annotated[bytes, Field(max_length=2)], "aGk=", b"hi"),
+        (list[bytes] | None, ["aGk="], [b"hi"]),
+        (Attachment, {"data": "/wA="}, Attachment(data=b"\xff\x00")),
+        (str | bytes, "aGk=", "aGk="),
+        (Base64Bytes, "YUdrPQ==", b"aGk="),
+        (SecretBytes, "aGk=", SecretBytes(b"hi")),
+    ],
+)
+def test_bytes_are_published_as_base64_and_decoded_once(app, wire, hint, sent, expected):
+    received = taking(app, hint)
+    result = wire.call("take", value=sent)
+    assert received == [expected], result
+    assert "base64" in json.dumps(listed(wire, "take")["inputSchema"])
+
+
+def test_text_that_is_not_base64_is_refused(app, wire):
+    taking(app, bytes)
+    assert "value: Input should be base64" in text(wire.call("take", value="héllo, world!"))

@@ -266,3 +266,79 @@ def test_a_message_written_as_a_dict_may_hold_a_list_of_blocks(app, wire):
     app.prompt(lambda: [{"role": "assistant", "content": parts}], name="pair")
     messages = wire.result("prompts/get", {"name": "pair"})["messages"]
     assert messages == [{"role": "assistant", "content": part} for part in parts]
+
+
+@pytest.mark.parametrize(
+    ("template", "hint", "uri", "expected"),
+    [
+        ("x://a{?v}", list[str], "x://a?v=a", ["a"]),
+        ("x://a{?v}", list[str], "x://a?v=a,b", ["a", "b"]),
+        ("x://a{?v}", list[str], "x://a?v=a&other=1&v=b+c", ["a", "b+c"]),
+        ("x://a{?v}", list[str], "x://a?v=a%2Cb", ["a,b"]),
+        ("x://a{?v}", list[str], "x://a?v=", None),
+        ("x://a{?v}", str, "x://a?v=a,b", "a,b"),
+        ("x://a{?v*}", list[int] | None, "x://a?v=1&v=2,3", [1, 2, 3]),
+        ("x://a{?v*}", dict[str, int], "x://a?b=1&c=2", {"b": 1, "c": 2}),
+        ("x://a?b=1{&v}", list[str], "x://a?b=1&v=a,b", ["a", "b"]),
+        ("x://{v*}", str, "x://a/b/c%20d.md", "a/b/c d.md"),
+        ("x://{v*}/raw", str, "x://a/b/raw", "a/b"),
+        ("x://{v*}", list[str], "x://a/b%2Fc,d", ["a", "b/c,d"]),
+        ("x://a{/v*}", str, "x://a/b/c", "b/c"),
+        ("x://a{/v*}", list[str], "x://a/b/c%2Fd", ["b", "c/d"]),
+        ("x://a/{v}", list[int], "x://a/1,2", [1, 2]),
+        ("x://a/{v}", list[str], "x://a/b%2Cc", ["b,c"]),
+        ("x://a/{v}", str, "x://a/Oslo,Norway", "Oslo,Norway"),
+    ],
+)
+def test_templates_as_the_rfc_and_other_frameworks_write_them(app, wire, template, hint, uri, expected):
+    def show(v: hint = None) -> str:
+        return repr(v)
+
+    app.resource(template)(show)
+    assert content(wire, uri) == repr(expected)
+    assert wire.result("resources/templates/list")["resourceTemplates"][0]["uriTemplate"] == template
+
+
+def test_a_hyphen_in_a_variable_is_an_underscore_in_its_parameter(app, wire):
+    app.resource("x://{user-id}{?sort-by}", name="x")(lambda user_id, sort_by="": f"{user_id} {sort_by}")
+    assert content(wire, "x://7?sort-by=age") == "7 age"
+
+
+@given(st.lists(st.text(min_size=1).filter(lambda item: item[0] != "[" and "\uffff" not in item), min_size=1))
+def test_any_encoded_list_comes_back(items):
+    def show(a: list[str], b: list[str] | None = None): ...
+
+    module = Module()
+    module.resource("x://{a}{?b}")(show)
+    joined = ",".join(quote(item, safe="") for item in items)
+    assert module.catalog.find_resource(f"x://{joined}?b={joined}")[1] == {"a": items, "b": items}
+
+
+@pytest.mark.parametrize(
+    ("uri", "fix"),
+    [("x://{a:3}/{b}", "Write {a}"), ("x://{a}{b}", "text between"), ("x://{a*}/{b*}", "only one")],
+)
+def test_the_refusal_of_a_template_names_the_fix(uri, fix):
+    with pytest.raises(DefinitionError, match=fix):
+        Module().resource(uri, name="x")(lambda a, b: "")
+
+
+def test_the_path_guard_covers_the_other_forms_and_names_the_fix(app, wire):
+    app.resource("wiki://{path*}", name="wiki")(lambda path: path)
+    assert "allow_paths=['path']" in read(wire, "wiki://a/../../secret")["error"]["message"]
+
+
+def test_a_resource_serves_the_sdks_content_as_content(app, wire):
+    app.resource("x://it", name="it")(lambda: mcp_types.ImageContent(data="R0lGOA==", mime_type="image/gif"))
+    expected = {"uri": "x://it", "mimeType": "image/gif", "blob": "R0lGOA=="}
+    assert read(wire, "x://it")["result"]["contents"] == [expected]
+
+
+def test_lookup_passes_over_what_is_not_shown():
+    module = Module()
+    module.resource("x://{+any}", name="open")(lambda any: any)
+    module.resource("x://secret", name="hidden")(lambda: "")
+    module.resource("x://vault/{key}", name="hidden")(lambda key: "")
+    for rest in "secret", "vault/1", "missing":
+        entry, values = module.catalog.find_resource(f"x://{rest}", lambda entry: entry.name != "hidden")
+        assert (entry.name, values) == ("open", {"any": rest})

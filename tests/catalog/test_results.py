@@ -2,6 +2,7 @@ import base64
 import enum
 import json
 import math
+import sqlite3
 import subprocess
 import threading
 from dataclasses import dataclass
@@ -12,11 +13,12 @@ from typing import Annotated, Any, Literal, TypedDict
 
 import mcp
 import mcp_types
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
-from pydantic import BaseModel, Field, computed_field, field_serializer
+from pydantic import Base64Bytes, BaseModel, Field, computed_field, field_serializer
 
 from ferrule import App, Audio, File, Image, InputRequiredResult, Link, Module, Result, ToolError
 from ferrule.errors import ResultError
@@ -140,7 +142,6 @@ def endless():
         (Bag, Bag(anything={"mean": math.nan}), "result.anything.mean"),
         (EMPTY, [Bag(anything=-math.inf)], "result[0].anything"),
         (EMPTY, {"lock": threading.Lock()}, "result.lock"),
-        (EMPTY, {"raw": b"\xff"}, "result.raw"),
         (EMPTY, endless(), "result"),
         (Order, {"total": 1}, "result.orderId"),
         (Order, None, "result"),
@@ -314,3 +315,103 @@ def test_a_link_with_a_field_of_the_wrong_type_is_an_error_that_names_it(app, wi
     result = wire.call("give")
     assert result["isError"]
     assert "name of a Link" in text(result)
+
+
+PICTURE = {"type": "image", "data": encoded(PNG), "mimeType": "image/png"}
+
+
+@pytest.mark.parametrize("hint", [list, list[Any], list[object], tuple, list | None, list | dict, str, EMPTY])
+@pytest.mark.parametrize("image", [Image(PNG), mcp_types.ImageContent.model_validate(PICTURE)])
+def test_the_value_says_what_is_content(app, wire, hint, image):
+    giving(app, hint, ["Front", image])
+    result = wire.call("give")
+    assert result["content"] == [{"type": "text", "text": "Front"}, PICTURE]
+    assert "structuredContent" not in result
+    assert "outputSchema" not in listed(wire, "give")
+
+
+def test_a_list_of_anything_is_still_checked_and_structured(app, modern):
+    giving(app, list, [1, "a"])
+    giving(app, list, 1, name="wrong")
+    assert modern.call("give")["structuredContent"] == [1, "a"]
+    assert "result: Input should be a valid list" in text(modern.call("wrong"))
+
+
+class Blob(BaseModel):
+    raw: bytes
+    already: Base64Bytes = b"hi"
+    at: datetime = datetime(2026, 1, 1)
+
+    @field_serializer("at", when_used="json")
+    def as_year(self, at) -> int:
+        return at.year
+
+
+class HexBlob(BaseModel, ser_json_bytes="hex"):
+    raw: bytes
+
+
+class LabelledBag(Bag):
+    label: str = "a"
+
+
+def sqlite_row():
+    db = sqlite3.connect(":memory:")
+    db.row_factory = sqlite3.Row
+    row = db.execute("select 1 as id, x'ff00' as raw").fetchone()
+    db.close()
+    return row
+
+
+BLOB = {"raw": "/wA=", "already": "aGk=", "at": 2026}
+NUMBERS = {
+    "n": np.int64(3),
+    "ok": np.bool_(True),
+    "x": np.float32(0.5),
+    "y": np.float64(2),
+    "s": np.str_("a"),
+}
+PLAIN_NUMBERS = {"n": 3, "ok": True, "x": 0.5, "y": 2.0, "s": "a"}
+
+
+@pytest.mark.parametrize(
+    ("hint", "value", "expected"),
+    [
+        (EMPTY, {"raw": b"\xff\x00", "text": b"hi"}, {"raw": "/wA=", "text": "aGk="}),
+        (list[dict], [{"raw": memoryview(b"\xff\x00")}], [{"raw": "/wA="}]),
+        (dict[str, Any], {"raw": bytearray(b"hi")}, {"raw": "aGk="}),
+        (EMPTY, (1, b"\xff\x00"), [1, "/wA="]),
+        (list[tuple], [(1, b"\xff\x00")], [[1, "/wA="]]),
+        (EMPTY, [sqlite_row()], [{"id": 1, "raw": "/wA="}]),
+        (Blob, Blob(raw=b"\xff\x00"), BLOB),
+        (list[Blob | Bag], [Bag(anything=b"hi"), Blob(raw=b"\xff\x00")], [{"anything": "aGk="}, BLOB]),
+        (EMPTY, {"in": Blob(raw=b"\xff\x00")}, {"in": BLOB}),
+        (Blob, {"raw": memoryview(b"\xff\x00")}, BLOB),
+        (Bag | LabelledBag, LabelledBag(anything=1), {"anything": 1, "label": "a"}),
+        (list[Bag] | list[LabelledBag], [LabelledBag(anything=1)], [{"anything": 1, "label": "a"}]),
+        (LabelledBag | Bag, Bag(anything=1), {"anything": 1}),
+        (HexBlob, HexBlob(raw=b"\xff"), {"raw": "ff"}),
+        (EMPTY, NUMBERS, PLAIN_NUMBERS),
+        (dict, NUMBERS, PLAIN_NUMBERS),
+        (Bag, Bag(anything=NUMBERS), {"anything": PLAIN_NUMBERS}),
+        (Row, Row("a", np.int64(3)), {"name": "a", "count": 3, "state": "new"}),
+        (int, np.int64(3), 3),
+        (bool, np.bool_(True), True),
+        (float, np.float32(0.5), 0.5),
+        (list[float], np.array([0.5, 1], dtype="float32"), [0.5, 1.0]),
+        (dict[str, int | bool | float | str], NUMBERS, PLAIN_NUMBERS),
+        (EMPTY, {np.int64(1): np.eye(2, dtype=int)}, {"1": [[1, 0], [0, 1]]}),
+        (EMPTY, [np.datetime64("2026-01-02T03:04:05", "ns")], ["2026-01-02T03:04:05"]),
+    ],
+)
+def test_what_databases_and_data_frames_return_is_plain_json(app, modern, hint, value, expected):
+    giving(app, hint, value)
+    result = modern.call("give")
+    assert text(result) == json.dumps(expected, separators=(",", ":"))
+    assert result["structuredContent"] == expected
+    Draft202012Validator(listed(modern, "give").get("outputSchema", {})).validate(expected)
+
+
+def test_a_nan_from_numpy_names_its_field(app, modern):
+    giving(app, dict, {"mean": np.array([1, np.nan], dtype="float32")})
+    assert "result.mean[1] is NaN" in text(modern.call("give"))

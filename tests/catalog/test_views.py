@@ -119,3 +119,15 @@ def test_a_mistaken_view_fails_at_registration(page, options, problem):
 def test_a_missing_file_fails_at_registration(app):
     with pytest.raises(DefinitionError, match=r"view 'gone.html': it cannot be read.*catalog"):
         app.tool(lambda: 1, name="show", view="gone.html")
+
+
+def test_display_modes_and_base_uris_are_on_the_pages_resource(app, wire, tmp_path):
+    (page := tmp_path / "page.html").write_text("<p>")
+    view = View(page, display_modes=["fullscreen", "inline"], base_uris=["https://cdn.example.com/"])
+    app.tool(lambda: 1, name="show", view=view)
+    ui = wire.result("resources/read", {"uri": "ui://tools/show.html"})["contents"][0]["_meta"]["ui"]
+    assert ui["availableDisplayModes"] == ["fullscreen", "inline"]
+    assert ui["preferredDisplayMode"] == "fullscreen"
+    assert ui["csp"]["baseUriDomains"] == ["https://cdn.example.com"]
+    with pytest.raises(DefinitionError, match="Choose from inline, fullscreen, pip"):
+        View(page, display_modes=["modal"])

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from ferrule import ToolError
+from ferrule import ToolError, View
 from tests.support import needs
 
 ORDER_VIEW = needs.ROOT / "examples" / "order_view.html"
@@ -137,6 +137,21 @@ def test_a_page_reaches_the_server_and_the_host(app, host, echo):
     message = {"role": "user", "content": [{"type": "text", "text": "Hi"}]}
     assert host.evaluate("heard") == [{"url": "https://example.com/"}, message]
     assert host.evaluate("bridge.teardownResource({})") == {}
+
+
+@pytest.mark.parametrize("modes", [[], ["inline", "fullscreen", "pip"]])
+def test_a_page_declares_its_display_modes_and_asks_only_for_those_that_both_sides_have(
+    app, host, echo, modes
+):
+    app.tool(lambda: 1, name="show", view=View(echo, display_modes=modes))
+    view = show(host, tool="show")
+    assert host.evaluate("bridge.getAppCapabilities()") == {"availableDisplayModes": modes or ["inline"]}
+    host.evaluate("() => { bridge.onrequestdisplaymode = async (params) => (heard.push(params), params); }")
+    host.evaluate("bridge.setHostContext({availableDisplayModes: ['inline', 'fullscreen']})")
+    view.evaluate("new Promise((done) => ferrule.onContext((now) => now.availableDisplayModes && done()))")
+    assert view.evaluate("ferrule.requestDisplayMode('pip')") == "inline"
+    assert view.evaluate("ferrule.requestDisplayMode('fullscreen')") == ("fullscreen" if modes else "inline")
+    assert host.evaluate("heard") == ([{"mode": "fullscreen"}] if modes else [])
 
 
 def test_the_frame_grows_and_shrinks_with_the_page(app, host, echo):

@@ -92,12 +92,22 @@ def accept(play, asked, **content):
     return play(requestState=asked["requestState"], inputResponses={"form": {"action": "accept", **content}})
 
 
-@pytest.mark.parametrize(
-    "content", [None, {}, {"other": 1}, {"ok": None}, {"count": ""}, {"ok": "maybe"}, {"pick": "g"}]
-)
-def test_an_empty_or_invalid_answer_is_not_consent(asking, content):
+@pytest.mark.parametrize("content", [None, {}, {"ok": None}, {"count": ""}])
+def test_an_empty_answer_to_a_form_with_nothing_required_gives_the_defaults(asking, content):
     play = asking(Defaults)
-    again = accept(play, play(), **({} if content is None else {"content": content}))
+    done = accept(play, play(), **({} if content is None else {"content": content}))
+    assert text(done) == repr(Defaults())
+
+
+def test_an_empty_answer_to_a_form_with_a_required_field_is_asked_again(asking):
+    play = asking(create_model("Name", name=str))
+    assert accept(play, play(), content={})["resultType"] == "input_required"
+
+
+@pytest.mark.parametrize("content", [{"other": 1}, {"ok": "maybe"}, {"pick": "g"}])
+def test_an_invalid_answer_is_not_consent(asking, content):
+    play = asking(Defaults)
+    again = accept(play, play(), content=content)
     assert again["resultType"] == "input_required"
     assert "ok=False" in text(accept(play, again, content={"ok": False}))
 
@@ -141,8 +151,8 @@ VALUES = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.ch
 
 
 @given(VALUES | st.dictionaries(st.sampled_from(list(Defaults.model_fields)), VALUES | st.lists(VALUES)))
-def test_any_content_gives_a_filled_model_or_a_value_error(content):
+def test_any_content_gives_a_model_or_a_value_error(content):
     try:
-        assert read_form(Defaults, content).model_fields_set
+        assert isinstance(read_form(Defaults, content), Defaults)
     except ValueError as error:
         assert str(error).startswith(("the answer", "answer.", *Defaults.model_fields))

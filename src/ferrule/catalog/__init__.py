@@ -3,8 +3,8 @@
 from ferrule.catalog.content import Audio, File, Image, Link, Message, Result
 from ferrule.catalog.entry import Entry, Middleware
 from ferrule.catalog.handler import Depends, Handler, Injected
+from ferrule.catalog.json_values import clean_text
 from ferrule.catalog.module import Module
-from ferrule.catalog.plain import clean_text
 from ferrule.catalog.prompt import Prompt
 from ferrule.catalog.registry import Catalog, Lifespan
 from ferrule.catalog.resource import Resource

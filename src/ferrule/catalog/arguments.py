@@ -1,81 +1,83 @@
 """A handler's parameters: the schema that clients see, and the check of what they send."""
 
-from collections.abc import Collection, Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Collection, Mapping
+from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter
+from pydantic import ConfigDict, Field, TypeAdapter
 from pydantic.fields import FieldInfo
-from pydantic_core import SchemaError, ValidationError, from_json, to_json
+from pydantic_core import ValidationError, from_json, to_json
 
-from ferrule.catalog import hints, plain
+from ferrule.catalog import hints
+from ferrule.catalog.coercion import ArgumentCoercer
 from ferrule.catalog.handler import EMPTY, Handler, Parameter
-from ferrule.catalog.mending import Mender
-from ferrule.catalog.problems import INVALID, MAX_PROBLEMS, listed, problems
-from ferrule.catalog.schemas import Generator, Schema, walk, without_optional_nulls
+from ferrule.catalog.json_values import json_value
+from ferrule.catalog.schemas import Schema, SchemaGenerator, published_input, walk
+from ferrule.catalog.validation import (
+    INVALID,
+    MAX_FAULTS,
+    MAX_PROBLEMS,
+    Validator,
+    bulleted,
+    is_large,
+    problems,
+)
 from ferrule.errors import ArgumentError, DefinitionError, ResultError
-
-UNUSABLE = (PydanticUserError, SchemaError, NameError, TypeError, KeyError)
-
-_FEW_CONTAINERS = 1000
 
 
 class Arguments:
-    """Parameters that the signature declares. `textual`: every value arrives as text, as for a prompt."""
+    """Parameters that the signature declares."""
 
-    def __init__(self, handler: Handler, descriptions: Mapping[str, str], textual: bool = False) -> None:
+    def __init__(self, handler: Handler, descriptions: Mapping[str, str]) -> None:
         if handler.takes_any_keyword:
             fix = "Name each parameter, or give the tool an input_schema"
             raise DefinitionError(handler.subject, "a schema cannot be made for ** parameters", fix)
-        generator = Generator()
-        self._adapter, self.full_schema = _compile(handler, handler.parameters, generator)
+        generator = SchemaGenerator()
+        adapter, self.full_schema = _compile(handler, handler.parameters, generator)
         fields = self.full_schema["properties"]
         for name, parameter in handler.parameters.items():
-            key, description = _described(name, parameter, descriptions.get(name))
+            key, description = _name_and_description(name, parameter, descriptions.get(name))
             if description and key in fields:
                 fields[key]["description"] = description
-        self.schema: Schema = {"type": "object"} | without_optional_nulls(self.full_schema)
-        self._textual = textual
+        self.schema: Schema = {"type": "object"} | published_input(self.full_schema)
         # pydantic's default would drop a misspelt key inside a model in silence.
-        self._extra: Literal["forbid"] | None = None if generator.tolerates_extra else "forbid"
+        self._validator = Validator(
+            adapter, self.full_schema, None if generator.tolerates_extra else "forbid"
+        )
         self._has_numbers = any(node.get("type") in ("integer", "number") for node in walk(self.full_schema))
 
     def bind(self, arguments: Mapping[str, Any], ignored: Collection[str]) -> dict[str, Any]:
+        """The handler's keyword arguments, or an `ArgumentError`."""
         # As JSON, so that strict models take dates, enums and tuples in the only form a client can send.
-        text = _encode(_kept(arguments, self.schema["properties"], ignored))
-        # With many objects the mender goes first, since it refuses what pydantic could not afford to.
-        mended = self._mended(text) if text.count(b"{") + text.count(b"[") > _FEW_CONTAINERS else None
-        if not (self._has_numbers and _may_pass_for_a_number(text)):
-            try:
-                return self._validate(text)
-            except ValidationError:
-                pass
+        text = _encode(_without_ignored(arguments, self.schema["properties"], ignored))
+        validate: Callable[[bytes], dict[str, Any]] = self._validator.validate
         try:
-            return self._validate(mended or self._mended(text))
+            if not self._must_coerce_first(text):
+                try:
+                    return validate(text)
+                except ValidationError:
+                    pass
+            return validate(_encode(ArgumentCoercer(self.full_schema).coerce(_decode(text))))
         except ValidationError as error:
-            raise ArgumentError(listed(INVALID, problems(error, self.full_schema))) from None
+            raise ArgumentError(bulleted(INVALID, problems(error, self.full_schema))) from None
         except RecursionError:
             raise _too_deep() from None
 
-    def _mended(self, text: bytes) -> bytes:
-        try:
-            return _encode(Mender(self.full_schema, blank_is_omitted=self._textual).mend(_decode(text)))
-        except RecursionError:
-            raise _too_deep() from None
-
-    def _validate(self, text: bytes) -> dict[str, Any]:
-        values: dict[str, Any] = self._adapter.validator.validate_json(text, extra=self._extra)
-        return values
+    def _must_coerce_first(self, text: bytes) -> bool:
+        """Whether pydantic alone could take what it should refuse, or keep too many errors."""
+        if self._has_numbers and _may_pass_for_a_number(text):
+            return True
+        return is_large(text) and (text.count(b'":') > MAX_FAULTS or self._validator.has_custom_init)
 
 
-class WrittenArguments:
+class CustomArguments:
     """Parameters that a hand-written schema declares. The handler gets them as JSON values."""
 
     def __init__(self, handler: Handler, schema: Mapping[str, Any]) -> None:
-        from ferrule.catalog.written import WrittenSchema
+        from ferrule.catalog.custom_schema import CustomSchema
 
         self._handler = handler
-        self._written = WrittenSchema(schema, handler.subject)
-        self.schema = self._written.schema
+        self._custom = CustomSchema(schema, handler.subject)
+        self.schema = self._custom.schema
         self._declared = self.schema.get("properties", {})
         if self.schema.get("type") != "object":
             raise DefinitionError(
@@ -93,23 +95,20 @@ class WrittenArguments:
                 )
 
     def bind(self, arguments: Mapping[str, Any], ignored: Collection[str]) -> dict[str, Any]:
-        values: dict[str, Any] = _decode(_encode(_kept(arguments, self._declared, ignored)))
+        """The handler's keyword arguments, or an `ArgumentError`."""
+        values: dict[str, Any] = _decode(_encode(_without_ignored(arguments, self._declared, ignored)))
         valid = ", ".join(self._declared) or "none"
         found = [
             f"{key[:80]}: unknown name; valid names: {valid}" for key in values if not self._accepts(key)
         ]
         try:
-            if found := found or self._written.problems(values, MAX_PROBLEMS + 1):
-                values = self._mended(values)
-                if not all(map(self._accepts, values)) or self._written.problems(values, 1):
-                    raise ArgumentError(listed(INVALID, found))
+            if found := found or self._custom.problems(values, MAX_PROBLEMS + 1):
+                values = ArgumentCoercer(self.schema).coerce(values)
+                if not all(map(self._accepts, values)) or self._custom.problems(values, 1):
+                    raise ArgumentError(bulleted(INVALID, found))
         except RecursionError:
             raise _too_deep() from None
         return values
-
-    def _mended(self, values: dict[str, Any]) -> dict[str, Any]:
-        mended: dict[str, Any] = Mender(self.schema, blank_is_omitted=False).mend(values)
-        return mended
 
     def _accepts(self, name: str) -> bool:
         handler = self._handler
@@ -117,7 +116,7 @@ class WrittenArguments:
 
 
 def _compile(
-    handler: Handler, parameters: Mapping[str, Parameter], generator: Generator
+    handler: Handler, parameters: Mapping[str, Parameter], generator: SchemaGenerator
 ) -> tuple[TypeAdapter[Any], Schema]:
     names = handler.local_names()
     try:
@@ -126,10 +125,10 @@ def _compile(
         shape.__pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
         adapter = hints.adapter_for(shape, names)
         return adapter, generator.schema_of(adapter, "validation", handler.subject)
-    except UNUSABLE as error:
+    except hints.UNUSABLE as error:
         if len(parameters) > 1:
             for name, parameter in parameters.items():
-                _compile(handler, {name: parameter}, Generator())
+                _compile(handler, {name: parameter}, SchemaGenerator())
         raise hints.unusable(
             handler.subject, f"parameter {', '.join(map(repr, parameters))}", error
         ) from None
@@ -143,13 +142,14 @@ def _field(parameter: Parameter, names: dict[str, Any]) -> Any:
     return Annotated[hint, default if isinstance(default, FieldInfo) else Field(default=default)]
 
 
-def _described(name: str, parameter: Parameter, documented: str | None) -> tuple[str, str | None]:
+def _name_and_description(name: str, parameter: Parameter, documented: str | None) -> tuple[str, str | None]:
     """The name that clients use, and its description: from a `Field`, `Annotated` text or the docstring."""
-    marks = getattr(parameter.hint, "__metadata__", ())
+    marks = hints.metadata(parameter.hint)
     description = next((mark for mark in reversed(marks) if isinstance(mark, str)), documented)
     for mark in (*marks, parameter.default):
         if isinstance(mark, FieldInfo):
-            name = mark.validation_alias if isinstance(mark.validation_alias, str) else name
+            aliases = getattr(mark.validation_alias, "choices", [mark.validation_alias])
+            name = next((alias for alias in aliases if isinstance(alias, str)), name)
             description = mark.description or description
     return name, description
 
@@ -167,7 +167,7 @@ def is_protocol_key(key: str) -> bool:
     return key == "_meta" or key.startswith("io.modelcontextprotocol/")
 
 
-def _kept(
+def _without_ignored(
     arguments: Mapping[str, Any], declared: Collection[str], ignored: Collection[str]
 ) -> dict[str, Any]:
     return {
@@ -182,17 +182,17 @@ def _encode(arguments: Any) -> bytes:
         return to_json(arguments)
     except ValueError:
         try:
-            return to_json(plain.mend(arguments, ("arguments",)))
+            return to_json(json_value(arguments, ("arguments",)))
         except ResultError as error:
-            raise ArgumentError(listed(INVALID, [str(error)])) from None
+            raise ArgumentError(bulleted(INVALID, [str(error)])) from None
 
 
 def _decode(text: bytes) -> Any:
     try:
         return from_json(text)
     except ValueError as error:
-        raise ArgumentError(listed(INVALID, [f"arguments: too deep or too large ({error})"])) from None
+        raise ArgumentError(bulleted(INVALID, [f"arguments: too deep or too large ({error})"])) from None
 
 
 def _too_deep() -> ArgumentError:
-    return ArgumentError(listed(INVALID, ["arguments: nested too deeply"]))
+    return ArgumentError(bulleted(INVALID, ["arguments: nested too deeply"]))

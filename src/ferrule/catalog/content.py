@@ -12,7 +12,7 @@ from urllib.parse import quote
 import mcp_types
 from pydantic import BaseModel, ValidationError
 
-from ferrule.catalog.plain import clean_text, mend, plain
+from ferrule.catalog.json_values import clean_text, json_text, json_value
 from ferrule.errors import ResultError
 
 Wire = dict[str, Any]
@@ -110,24 +110,36 @@ BLOCKS: tuple[type, ...] = (Image, Audio, File, Link, bytes, *get_args(mcp_types
 
 
 def is_content(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return any(issubclass(kind, BLOCKS) for kind in set(map(type, value)))
-    return isinstance(value, BLOCKS)
+    """Whether the value is content, or a list with some in it. Bytes in a row of other values are data."""
+    if not isinstance(value, list | tuple):
+        return isinstance(value, BLOCKS)
+    kinds = set(map(type, value))
+    if any(issubclass(kind, BLOCKS) and not issubclass(kind, bytes) for kind in kinds):
+        return True
+    return isinstance(value, list) and bytes in kinds and kinds <= {bytes, str}
 
 
 def blocks(value: Any) -> list[Wire]:
+    """One content block for the value, or for each item of a list."""
     items = value if isinstance(value, list | tuple) else [value]
     return [_block(item) for item in items if item is not None]
 
 
 def text_block(text: str) -> Wire:
+    """A text block, in valid UTF-8."""
     return {"type": "text", "text": clean_text(text)}
 
 
 def contents(value: Any, uri: str, mime_type: str | None) -> Wire:
     """One item of a resource's contents."""
     if isinstance(value, mcp_types.ResourceContents):
-        return dumped(value)
+        return to_wire(value)
+    if isinstance(value, mcp_types.EmbeddedResource):
+        return to_wire(value.resource)
+    if isinstance(value, mcp_types.TextContent):
+        return contents(value.text, uri, mime_type)
+    if isinstance(value, mcp_types.ImageContent | mcp_types.AudioContent):
+        return {"uri": clean_text(uri), "mimeType": value.mime_type, "blob": value.data}
     if isinstance(value, File):
         return contents(value.data, value.uri or uri, value.mime_type or mime_type)
     if isinstance(value, _Media):
@@ -137,16 +149,17 @@ def contents(value: Any, uri: str, mime_type: str | None) -> Wire:
         return {"uri": uri, "mimeType": mime_type or BINARY, "blob": base64.b64encode(value).decode()}
     if isinstance(value, str):
         return {"uri": uri, "mimeType": mime_type or "text/plain", "text": clean_text(value)}
-    return {"uri": uri, "mimeType": mime_type or "application/json", "text": plain(value)[1]}
+    return {"uri": uri, "mimeType": mime_type or "application/json", "text": json_text(value)}
 
 
-def dumped(model: BaseModel) -> Wire:
+def to_wire(model: BaseModel) -> Wire:
     """One of the SDK's models, in its wire shape."""
-    wire: Wire = mend(model.model_dump(by_alias=True, exclude_none=True))
+    wire: Wire = json_value(model.model_dump(by_alias=True, exclude_none=True))
     return wire
 
 
-def present(**fields: Any) -> Wire:
+def without_none(**fields: Any) -> Wire:
+    """The fields that are not None."""
     return {key: value for key, value in fields.items() if value is not None}
 
 
@@ -159,20 +172,20 @@ def _block(item: Any) -> Wire:
     if isinstance(item, File | bytes):
         return {"type": "resource", "resource": contents(item, "file:///result", None)}
     if isinstance(item, Link):
-        about = present(
+        details = without_none(
             title=item.title, description=item.description, mimeType=item.mime_type, size=item.size
         )
-        link = mend({"uri": item.uri, "name": item.name or item.uri, **about})
+        link = json_value({"uri": item.uri, "name": item.name or item.uri, **details})
         try:
             # The SDK would send a 2026 client a success with no content at all.
-            return dumped(mcp_types.ResourceLink.model_validate(link))
+            return to_wire(mcp_types.ResourceLink.model_validate(link))
         except ValidationError as error:
             first = error.errors()[0]
             raise ResultError(f"The {first['loc'][0]} of a Link is invalid: {first['msg']}.") from None
     return (
-        dumped(item)
+        to_wire(item)
         if isinstance(item, BLOCKS) and isinstance(item, BaseModel)
-        else text_block(plain(item)[1])
+        else text_block(json_text(item))
     )
 
 

@@ -1,7 +1,10 @@
-"""What tools, resources and prompts have in common."""
+"""What tools, resources and prompts have in common, completions included."""
 
+import asyncio
 import copy
+import functools
 import inspect
+import json
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypedDict
@@ -10,18 +13,23 @@ from mcp_types import Icon
 from pydantic import BaseModel, ValidationError
 
 from ferrule.caller import Caller
-from ferrule.catalog.arguments import Arguments, WrittenArguments
-from ferrule.catalog.content import Wire, dumped, present
-from ferrule.catalog.docstrings import read_docstring
-from ferrule.catalog.handler import Handler, is_async
-from ferrule.catalog.plain import mend
+from ferrule.catalog import hints
+from ferrule.catalog.arguments import Arguments, CustomArguments
+from ferrule.catalog.content import Wire, to_wire, without_none
+from ferrule.catalog.handler import Handler, is_async, name_of
+from ferrule.catalog.json_values import clean_text, json_value
+from ferrule.catalog.schemas import Schema, branches
 from ferrule.errors import DefinitionError, ResultError
+
+MAX_SUGGESTIONS = 100
 
 Middleware = Callable[[Any, Any], Awaitable[Any]]
 Visible = Callable[[Caller | None], bool]
 
 
 class Options(TypedDict, total=False):
+    """The options that every tool, resource and prompt takes."""
+
     name: str | None
     title: str | None
     description: str | None
@@ -43,8 +51,10 @@ class Policy:
 
 
 class Entry:
+    """A tool, resource or prompt: its handler, who may use it, and how a list shows it."""
+
     kind: Literal["tool", "resource", "prompt"]
-    _arguments: Arguments | WrittenArguments
+    _arguments: Arguments | CustomArguments
 
     def __init__(self, fn: Callable[..., Any], name: str, subject: str, options: Options) -> None:
         self.name = name
@@ -66,20 +76,23 @@ class Entry:
             raise DefinitionError(subject, f"its name is a {type(name).__name__}", "Give a string")
         if not isinstance(options.get("meta") or {}, Mapping):
             raise DefinitionError(subject, "its meta is not a mapping", "Give a dict")
-        summary, self._descriptions = read_docstring(fn)
+        summary, self._descriptions = hints.read_docstring(fn)
         given = options.get("icons") or ()
         icons = [given] if isinstance(given, str | Icon | Mapping) else given
-        about = present(
+        details = without_none(
             title=options.get("title"),
             description=options.get("description") or summary,
-            icons=[shaped(Icon, {"src": i} if isinstance(i, str) else i, subject) for i in icons] or None,
+            icons=[checked_wire(Icon, {"src": i} if isinstance(i, str) else i, subject) for i in icons]
+            or None,
             _meta=dict(options.get("meta") or {}) or None,
         )
         for key in ("title", "description"):
-            if not isinstance(about.get(key, ""), str):
-                raise DefinitionError(subject, f"its {key} is a {type(about[key]).__name__}", "Give a string")
+            if not isinstance(details.get(key, ""), str):
+                raise DefinitionError(
+                    subject, f"its {key} is a {type(details[key]).__name__}", "Give a string"
+                )
         try:
-            self._about: Wire = mend(about, ())
+            self._details: Wire = json_value(details, ())
         except ResultError as error:
             raise DefinitionError(subject, str(error).rstrip("."), "Use JSON values") from None
 
@@ -112,7 +125,73 @@ class Entry:
         raise NotImplementedError
 
 
+class Completable(Entry):
+    """An entry whose arguments are typed by a person, as text."""
+
+    def __init__(self, fn: Callable[..., Any], name: str, subject: str, options: Options) -> None:
+        super().__init__(fn, name, subject, options)
+        self._arguments = Arguments(self.handler, self._descriptions)
+        schema = self._arguments.schema
+        self._fields: dict[str, Schema] = schema["properties"]
+        self._required: list[str] = schema.get("required", [])
+        self._choices = {
+            name: found for name, field in self._fields.items() if (found := _choices(field, schema))
+        }
+        self._completers: dict[str, tuple[Callable[..., Any], list[str]]] = {}
+
+    @property
+    def completes(self) -> bool:
+        """Whether any argument has suggestions."""
+        return bool(self._choices or self._completers)
+
+    def add_completer(self, argument: str, fn: Callable[..., Any]) -> None:
+        """Have `fn` suggest the values of one argument."""
+        subject = f"completion {name_of(fn)!r}"
+        if argument not in self._fields:
+            problem = f"{self.handler.subject} has no argument {argument!r}"
+            raise DefinitionError(subject, problem, f"It has: {', '.join(self._fields) or 'none'}")
+        if argument in self._completers:
+            raise DefinitionError(subject, f"{argument!r} has a completion already", "Keep one")
+        signature = hints.signature(fn)
+        wanted = [name for name in ("arguments", "caller") if name in signature.parameters]
+        try:
+            signature.bind("", **dict.fromkeys(wanted))
+        except TypeError as error:
+            fix = "Take the typed text first, then `arguments` and `caller` if you need them"
+            raise DefinitionError(subject, f"it cannot be called ({error})", fix) from None
+        self._completers[argument] = fn, wanted
+
+    async def complete(
+        self, argument: str, value: str, arguments: Mapping[str, str], caller: Caller | None
+    ) -> Wire:
+        """The suggestions for an argument that starts with `value`."""
+        if argument in self._completers:
+            fn, wanted = self._completers[argument]
+            offered = {"arguments": arguments, "caller": caller}
+            call = functools.partial(fn, value, **{name: offered[name] for name in wanted})
+            found = call() if is_async(fn) else await asyncio.to_thread(call)
+            values: Iterable[Any] = (await found if inspect.isawaitable(found) else found) or ()
+        else:
+            typed = value.strip().casefold()
+            values = [
+                choice for choice in self._choices.get(argument, ()) if choice.casefold().startswith(typed)
+            ]
+        everything = [values] if isinstance(values, str) else list(values)
+        shown = [clean_text(str(item)) for item in everything[:MAX_SUGGESTIONS]]
+        return {"values": shown, "total": len(everything), "hasMore": len(everything) > len(shown)}
+
+
+def _choices(field: Schema, root: Schema) -> list[str]:
+    values: list[Any] = []
+    for branch in branches(field, root):
+        values += [branch["const"]] if "const" in branch else branch.get("enum", [])
+        if branch.get("type") == "boolean" and "const" not in branch:
+            values += [True, False]
+    return [value if isinstance(value, str) else json.dumps(value) for value in values if value is not None]
+
+
 def read_scopes(scopes: Iterable[str], subject: str) -> frozenset[str]:
+    """The scopes as a set, or a `DefinitionError`."""
     found = scopes.split() if isinstance(scopes, str) else list(scopes or ())
     for scope in found:
         # They end up quoted in a WWW-Authenticate header.
@@ -123,16 +202,17 @@ def read_scopes(scopes: Iterable[str], subject: str) -> frozenset[str]:
 
 
 def read_visible(visible: Visible | None, subject: str) -> Visible | None:
+    """The `visible` option, or a `DefinitionError`."""
     # A coroutine is always true, which would show the entry to everyone.
     if visible is not None and (not callable(visible) or is_async(visible)):
         raise DefinitionError(subject, "visible is not a plain function", "Pass a def that takes the caller")
     return visible
 
 
-def shaped(model: type[BaseModel], value: Any, subject: str) -> Wire:
+def checked_wire(model: type[BaseModel], value: Any, subject: str) -> Wire:
     """The wire shape of one of the SDK's models, given as itself or as a dict in either spelling."""
     try:
-        return dumped(model.model_validate(value, extra="forbid"))
+        return to_wire(model.model_validate(value, extra="forbid"))
     except ValidationError as error:
         first = error.errors()[0]
         problem = f"{'.'.join(map(str, (model.__name__, *first['loc'])))} is invalid ({first['msg']})"
@@ -140,6 +220,7 @@ def shaped(model: type[BaseModel], value: Any, subject: str) -> Wire:
 
 
 def check_options(given: Iterable[str], known: Any, subject: str) -> None:
+    """Raise `DefinitionError` for a name that the `TypedDict` of options does not have."""
     for name in given:
         if name not in known.__optional_keys__:
             fix = f"The options are {', '.join(sorted(known.__optional_keys__))}"

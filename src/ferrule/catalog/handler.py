@@ -27,11 +27,14 @@ class Injected:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Dependency:
+    """What `Depends` leaves on a parameter."""
+
     fn: Any
     scope: Literal["call", "process"]
 
     @property
     def key(self) -> Hashable:
+        """Identifies the function, even an unhashable one."""
         return self.fn if isinstance(self.fn, Hashable) else id(self.fn)
 
 
@@ -50,17 +53,21 @@ def Depends(fn: Callable[..., Any] | None = None, *, scope: Literal["call", "pro
 
 
 class Parameter(NamedTuple):
+    """A parameter that the client fills. `default` is `EMPTY` if it has none."""
+
     hint: Any
     default: Any
 
 
 def name_of(fn: Any) -> str:
+    """The name of a function, a partial or a callable object."""
     while isinstance(fn, functools.partial) and not hasattr(fn, "__name__"):
         fn = fn.func
     return str(getattr(fn, "__name__", type(fn).__name__))
 
 
 def is_async(fn: Any) -> bool:
+    """Whether calling it gives a coroutine, as far as its declaration shows."""
     while isinstance(fn, functools.partial):
         fn = fn.func
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
@@ -87,7 +94,7 @@ class Handler:
         self.contexts: list[str] = []
         self.dependencies: dict[str, Dependency] = {}
         self.takes_any_keyword = False
-        self.reserved = set(fn.keywords) if isinstance(fn, functools.partial) else set()
+        self.reserved = hints.bound_keywords(fn)
         """Names that are not the client's to fill."""
         self.providers = {} if providers is None else providers
         """The dependencies at every depth."""
@@ -97,6 +104,7 @@ class Handler:
 
     @classmethod
     def of(cls, fn: Callable[..., Any], subject: str, thread: bool = True) -> "Handler":
+        """Read the function of a tool, resource or prompt."""
         if not callable(fn):
             raise DefinitionError(subject, f"it is a {type(fn).__name__}", "Pass a function")
         handler = cls(fn, subject, thread)._read()
@@ -108,19 +116,22 @@ class Handler:
 
     @classmethod
     def of_dependency(cls, fn: Callable[..., Any]) -> "Handler":
+        """Read a function that stands in for a dependency."""
         return cls(fn, f"dependency {name_of(fn)!r}", providers={})._read()
 
     def local_names(self) -> dict[str, Any]:
-        return hints.classes_beside(self.fn) | hints.names_around(self.function)
+        """The names outside its module's globals that the function's annotations may use."""
+        return hints.sibling_classes(self.fn) | hints.enclosing_names(self.function)
 
     def returns(self) -> Any:
+        """The declared return type, or `Any`."""
         annotation = self._signature.return_annotation
         return self._resolve("the return value", annotation, self.local_names())
 
     def _read(self) -> "Handler":
         names = self.local_names()
         for parameter in self._signature.parameters.values():
-            self._sort(parameter, names)
+            self._classify(parameter, names)
         self.reserved.update(self.contexts, self.dependencies)
         for dependency in self.dependencies.values():
             if dependency.key not in self.providers:
@@ -131,7 +142,7 @@ class Handler:
         self.takes_context = any(handler.contexts for handler in (self, *self.providers.values()))
         return self
 
-    def _sort(self, parameter: inspect.Parameter, names: dict[str, Any]) -> None:
+    def _classify(self, parameter: inspect.Parameter, names: dict[str, Any]) -> None:
         name, default = parameter.name, parameter.default
         if name in self.reserved:
             return
@@ -148,7 +159,7 @@ class Handler:
             self.dependencies[name] = default
             return
         hint = self._resolve(f"parameter {name!r}", parameter.annotation, names)
-        marks = (default, *getattr(hint, "__metadata__", ()))
+        marks = (default, *hints.metadata(hint))
         if dependency := next((mark for mark in reversed(marks) if isinstance(mark, Dependency)), None):
             self.dependencies[name] = (
                 replace(dependency, fn=hints.bare(hint)) if dependency.fn is None else dependency
@@ -207,5 +218,5 @@ def _meant_for_injection(name: str, hint: Any, marks: tuple[Any, ...]) -> tuple[
 def _signature(fn: Callable[..., Any], subject: str) -> inspect.Signature:
     try:
         return hints.signature(fn)
-    except ValueError:
+    except (ValueError, TypeError):
         raise DefinitionError(subject, "its signature cannot be read", "Wrap it in a function") from None

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, Unpack, overload
 
 from ferrule.catalog import hints
-from ferrule.catalog.completion import Completable
-from ferrule.catalog.entry import Middleware, Options, Policy, Visible, read_scopes, read_visible
+from ferrule.catalog.entry import Completable, Middleware, Options, Policy, Visible, read_scopes, read_visible
 from ferrule.catalog.handler import is_async, name_of
 from ferrule.catalog.loader import Loader
 from ferrule.catalog.prompt import Prompt
@@ -177,12 +176,15 @@ class Module:
         self.catalog.include(module.catalog, (prefix or "") + separator)
 
     def remove_tool(self, name: str) -> None:
+        """Stop serving a tool. A call that has started runs to its end."""
         self.catalog.remove("tool", name, self.catalog.tools.get(name))
 
     def remove_prompt(self, name: str) -> None:
+        """Stop serving a prompt."""
         self.catalog.remove("prompt", name, self.catalog.prompts.get(name))
 
     def remove_resource(self, uri: str) -> None:
+        """Stop serving a resource or a template, given as it was declared."""
         self.catalog.remove(
             "resource", uri, self.catalog.resources.get(uri) or self.catalog.templates.get(uri)
         )

@@ -5,14 +5,15 @@ from typing import Any
 
 from mcp_types import GetPromptResult, PromptMessage
 
-from ferrule.catalog.completion import Completable
-from ferrule.catalog.content import Message, Wire, blocks, dumped, present
-from ferrule.catalog.entry import Options, check_options
+from ferrule.catalog.content import Message, Wire, blocks, to_wire, without_none
+from ferrule.catalog.entry import Completable, Options, check_options
 from ferrule.catalog.handler import name_of
 from ferrule.errors import ResultError
 
 
 class Prompt(Completable):
+    """A declared prompt."""
+
     kind = "prompt"
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
@@ -22,17 +23,18 @@ class Prompt(Completable):
         super().__init__(fn, name, subject, options)
 
     def render(self, value: Any) -> Wire:
+        """The result of `prompts/get` for what the handler returned."""
         if isinstance(value, GetPromptResult):
-            return {key: part for key, part in dumped(value).items() if key != "resultType"}
+            return {key: part for key, part in to_wire(value).items() if key != "resultType"}
         if value is None:
             raise ResultError("The prompt returned no messages.")
         items = value if isinstance(value, list | tuple) else [value]
         messages = [message for item in items for message in _messages(item)]
-        return present(description=self._about.get("description"), messages=messages)
+        return without_none(description=self._details.get("description"), messages=messages)
 
     def _describe(self, modern: bool) -> Wire:
         arguments = [
-            present(
+            without_none(
                 name=name,
                 title=field.get("title"),
                 description=field.get("description"),
@@ -40,7 +42,7 @@ class Prompt(Completable):
             )
             for name, field in self._fields.items()
         ]
-        return {"name": self.name, **self._about, "arguments": arguments}
+        return {"name": self.name, **self._details, "arguments": arguments}
 
 
 def _messages(item: Any) -> list[Wire]:

@@ -1,13 +1,15 @@
 """JSON Schemas in the form that real clients accept."""
 
+import base64
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import EncodedBytes, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from pydantic_core import PydanticSerializationError
 
+from ferrule.catalog.json_values import has_own_bytes_encoding
 from ferrule.errors import DefinitionError
 
 MAX_DEPTH = 64
@@ -36,6 +38,7 @@ def children(node: Schema) -> Iterator[Schema]:
 
 
 def walk(node: Schema) -> Iterator[Schema]:
+    """The schema and every subschema."""
     yield node
     for child in children(node):
         yield from walk(child)
@@ -70,13 +73,20 @@ def branches(node: Schema | bool, root: Schema) -> list[Schema]:
 
 
 def check_depth(node: Schema, subject: str, depth: int = 1) -> None:
+    """Raise `DefinitionError` for a schema that is over `MAX_DEPTH` levels deep."""
     if depth > MAX_DEPTH:
         raise _too_deep(subject)
     for child in children(node):
         check_depth(child, subject, depth + 1)
 
 
-class Generator(GenerateJsonSchema):
+def is_encoded_bytes(core: Any) -> bool:
+    """Whether a core schema decodes its own text, as that of `Base64Bytes` does."""
+    function = core["function"]["function"] if core["type"] == "function-after" else None
+    return isinstance(getattr(function, "__self__", None), EncodedBytes)
+
+
+class SchemaGenerator(GenerateJsonSchema):
     """Leaves out what pydantic makes up, and notes what later steps need to know about the classes."""
 
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
@@ -85,6 +95,7 @@ class Generator(GenerateJsonSchema):
         super().__init__()
         self.class_names: set[str] = set()
         self.tolerates_extra = False
+        self._own_encodings = 0
 
     def schema_of(self, adapter: TypeAdapter[Any], mode: JsonSchemaMode, subject: str) -> Schema:
         """The schema, with everything inlined but cycles."""
@@ -96,20 +107,30 @@ class Generator(GenerateJsonSchema):
         return _Inliner(definitions, subject).run(schema)
 
     def generate_inner(self, schema: Any) -> Schema:
+        """Note each class, and how it treats unknown keys and bytes."""
         if cls := schema.get("cls"):
             self.class_names.add(cls.__name__)
             config = getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", {})
             self.tolerates_extra |= config.get("extra") in ("allow", "ignore")
-        return super().generate_inner(schema)
+        has_own = is_encoded_bytes(schema) or has_own_bytes_encoding(schema)
+        # A model with an `__init__` of its own is validated by pydantic alone, which takes bytes as text.
+        has_own |= self.mode == "validation" and bool(schema.get("custom_init"))
+        self._own_encodings += has_own
+        generated = super().generate_inner(schema)
+        self._own_encodings -= has_own
+        return generated
 
     def field_title_should_be_set(self, schema: Any) -> bool:
+        """No title is made from a field's name."""
         return False
 
     def sort(self, value: Schema, parent_key: str | None = None) -> Schema:
+        """Keep the order of declaration."""
         return value
 
     def encode_default(self, dft: Any) -> Any:
-        encoded = super().encode_default(dft)
+        """The default in JSON types."""
+        encoded = super().encode_default(base64.b64encode(dft).decode() if isinstance(dft, bytes) else dft)
         try:
             json.dumps(encoded, allow_nan=False)
         except ValueError:
@@ -118,6 +139,7 @@ class Generator(GenerateJsonSchema):
         return encoded
 
     def ser_schema(self, schema: Any) -> Schema | None:
+        """The schema of what a serializer returns."""
         declared = super().ser_schema(schema)
         if declared is None and schema["type"] == "function-plain":
             # An author's serializer with no return type may give anything, not only the field's own type.
@@ -125,10 +147,27 @@ class Generator(GenerateJsonSchema):
             return None if package == "pydantic" else {}
         return declared
 
+    def bytes_schema(self, schema: Any) -> Schema:
+        """Base64, unless the type says otherwise. Bounds on its length are left out: they count bytes."""
+        return (
+            super().bytes_schema(schema)
+            if self._own_encodings
+            else {"type": "string", "contentEncoding": "base64"}
+        )
+
+    def decimal_schema(self, schema: Any) -> Schema:
+        """Marks its text, so that a blank is known not to fit. `published_input` removes the mark."""
+        generated = super().decimal_schema(schema)
+        if self.mode == "validation":
+            generated["anyOf"][-1]["format"] = "decimal"
+        return generated
+
     def datetime_schema(self, schema: Any) -> Schema:
+        """A format only if the value is sure to fit it."""
         return self._zoned(schema, super().datetime_schema(schema))
 
     def time_schema(self, schema: Any) -> Schema:
+        """A format only if the value is sure to fit it."""
         return self._zoned(schema, super().time_schema(schema))
 
     def _zoned(self, schema: Any, generated: Schema) -> Schema:
@@ -139,6 +178,8 @@ class Generator(GenerateJsonSchema):
 
 
 class _Inliner:
+    """Replaces each reference with its target, unless that is part of a cycle."""
+
     def __init__(self, definitions: dict[str, Schema], subject: str) -> None:
         self._definitions = definitions
         self._subject = subject
@@ -150,6 +191,7 @@ class _Inliner:
         self._size = 0
 
     def run(self, schema: Schema) -> Schema:
+        """The schema, with `$defs` left only for cycles."""
         root = self._inline(schema, 1, False)
         if self._cyclic:
             root["$defs"] = {name: self._inline(self._definitions[name], 2, True) for name in self._cyclic}
@@ -191,9 +233,11 @@ class _Inliner:
         return node
 
 
-def without_optional_nulls(node: Schema) -> Schema:
+def published_input(node: Schema) -> Schema:
     """Publish `X | None = None` as `X`: leaving it out says the same, and some clients drop a union."""
-    node = rebuild(node, without_optional_nulls)
+    node = rebuild(node, published_input)
+    if node.get("format") == "decimal":
+        del node["format"]
     for name, field in node.get("properties", {}).items():
         if name not in node.get("required", ()) and field.get("default") is None:
             field.pop("default", None)
@@ -202,6 +246,7 @@ def without_optional_nulls(node: Schema) -> Schema:
 
 
 def without_null(field: Schema) -> Schema:
+    """The field's schema with null taken out of its alternatives."""
     if None in field.get("enum", ()) and len(field["enum"]) > 1:
         values = [value for value in field["enum"] if value is not None]
         return (

@@ -6,12 +6,12 @@ from typing import Any, Literal
 from mcp_types import CallToolResult, ToolAnnotations
 
 from ferrule.catalog import content
-from ferrule.catalog.arguments import Arguments, WrittenArguments
-from ferrule.catalog.content import UNSET, Result, Wire, present, text_block
-from ferrule.catalog.entry import Entry, Options, check_options, shaped
+from ferrule.catalog.arguments import Arguments, CustomArguments
+from ferrule.catalog.content import UNSET, Result, Wire, text_block, without_none
+from ferrule.catalog.entry import Entry, Options, check_options, checked_wire
 from ferrule.catalog.handler import name_of
-from ferrule.catalog.output import FREE, TEXT, output_of
-from ferrule.catalog.plain import plain
+from ferrule.catalog.json_values import json_value
+from ferrule.catalog.output import TEXT, UNTYPED, output_of
 from ferrule.catalog.schemas import walk, wrapped
 from ferrule.catalog.view import View, ViewOption, view_of
 from ferrule.errors import DefinitionError, ResultError
@@ -27,6 +27,8 @@ _HINTS = {
 
 
 class ToolOptions(Options, total=False):
+    """The options of `Module.tool`."""
+
     annotations: ToolAnnotations | Mapping[str, Any] | None
     read_only: bool
     destructive: bool
@@ -42,6 +44,8 @@ class ToolOptions(Options, total=False):
 
 
 class Tool(Entry):
+    """A declared tool."""
+
     kind = "tool"
 
     def __init__(self, fn: Callable[..., Any], options: ToolOptions) -> None:
@@ -56,12 +60,12 @@ class Tool(Entry):
         self._check_task(subject)
         self.view: View | None = view_of(options.get("view"))
         hints = {hint: options.get(word) for word, hint in _HINTS.items()}
-        annotations = shaped(ToolAnnotations, options.get("annotations") or {}, subject)
-        self._annotations = annotations | shaped(ToolAnnotations, hints, subject)
+        annotations = checked_wire(ToolAnnotations, options.get("annotations") or {}, subject)
+        self._annotations = annotations | checked_wire(ToolAnnotations, hints, subject)
         if (schema := options.get("input_schema")) is None:
             self._arguments = Arguments(self.handler, self._descriptions)
         else:
-            self._arguments = WrittenArguments(self.handler, schema)
+            self._arguments = CustomArguments(self.handler, schema)
         self.header_schema = _header_schema(self._arguments.schema, subject)
         self._output = output_of(self.handler, options.get("output_schema"))
         # A durable tool may answer with a handle, which no schema of its result would fit.
@@ -74,20 +78,23 @@ class Tool(Entry):
 
     @property
     def view_uri(self) -> str:
+        """Where the tool's view is served, if it has one."""
         return f"ui://tools/{self.name}.html"
 
     def render(self, value: Any) -> Wire:
         """The result for a 2026 client, in plain JSON types."""
         if isinstance(value, Result):
-            return self._by_hand(value)
+            return self._render_parts(value)
         if isinstance(value, CallToolResult):
             given = value.structured_content is not None
             structured = value.structured_content if given else UNSET
-            return self._by_hand(Result(value.content, structured, meta=value.meta, is_error=value.is_error))
+            return self._render_parts(
+                Result(value.content, structured, meta=value.meta, is_error=value.is_error)
+            )
         if self._output.schema is None and (
             value is None or isinstance(value, str) or content.is_content(value)
         ):
-            return self._by_hand(Result(value))
+            return self._render_parts(Result(value))
         data, text = self._output.convert(value)
         text = data if isinstance(data, str) else text
         structured = {"result": data} if self.always_wraps else data
@@ -102,10 +109,10 @@ class Tool(Entry):
             return result
         return {**result, "structuredContent": {"result": data}}
 
-    def _by_hand(self, given: Result) -> Wire:
+    def _render_parts(self, given: Result) -> Wire:
         result: Wire = {"content": content.blocks(given.content)}
         if given.structured is not UNSET:
-            output = FREE if given.is_error or self._output is TEXT else self._output
+            output = UNTYPED if given.is_error or self._output is TEXT else self._output
             data, text = output.convert(given.structured)
             result["structuredContent"] = (
                 {"result": data} if self.always_wraps and not given.is_error else data
@@ -117,20 +124,20 @@ class Tool(Entry):
         if self.view is not None and not _has_text(result):
             result["content"].append(text_block("The result is shown in a view."))
         if given.meta:
-            result["_meta"] = plain(given.meta)[0]
+            result["_meta"] = json_value(given.meta)
         if given.is_error:
             result["isError"] = True
         return result
 
     def _describe(self, modern: bool) -> Wire:
         schema = self._published
-        listing = {"name": self.name, **self._about, "inputSchema": self._arguments.schema} | present(
+        listing = {"name": self.name, **self._details, "inputSchema": self._arguments.schema} | without_none(
             outputSchema=wrapped(schema) if schema is not None and self._wraps and not modern else schema,
             annotations=self._annotations or None,
             execution=None if modern or self.task == "forbidden" else {"taskSupport": self.task},
         )
         if self.view is not None:
-            listing["_meta"] = self.view.linked(self.view_uri, self._about.get("_meta", {}))
+            listing["_meta"] = self.view.linked(self.view_uri, self._details.get("_meta", {}))
         return listing
 
     def _check_task(self, subject: str) -> None:

@@ -1,4 +1,5 @@
-// The body of a function that runs first in every view. `embedded` holds a resource's contents, or null.
+// The body of a function that runs first in every view. `embedded` holds a resource's contents, or null,
+// and `displayModes` the modes that the view declares.
 const root = document.documentElement;
 const waiting = new Map();
 const listeners = { input: [], result: [], context: [] };
@@ -86,7 +87,9 @@ addEventListener("message", ({ source, data: message }) => {
 
 const ready = parsed.then(async () => {
   const appInfo = { name: document.title || "view", version: "1" };
-  const host = await request("ui/initialize", { appInfo, appCapabilities: {}, protocolVersion: "2026-01-26" });
+  // Older hosts read the modes here, and newer ones in the resource's _meta.
+  const appCapabilities = { availableDisplayModes: displayModes };
+  const host = await request("ui/initialize", { appInfo, appCapabilities, protocolVersion: "2026-01-26" });
   adopt(host.hostContext ?? {});
   notify("ui/notifications/initialized", {});
   const observer = new ResizeObserver(reportSize);
@@ -109,6 +112,15 @@ window.ferrule = {
     return dataOf(result);
   },
   readResource: (uri) => ask("resources/read", { uri }).then(contentOf),
+  async requestDisplayMode(mode) {
+    await ready;
+    const { availableDisplayModes = [], displayMode = "inline" } = latest.context[0];
+    // A view may ask only for a mode that both it and the host have declared.
+    if (!displayModes.includes(mode) || !availableDisplayModes.includes(mode)) return displayMode;
+    const granted = await request("ui/request-display-mode", { mode });
+    adopt({ displayMode: granted.mode });
+    return granted.mode;
+  },
   openLink: (url) => ask("ui/open-link", { url }),
   sendMessage: (text) => ask("ui/message", { role: "user", content: [{ type: "text", text }] }),
 };

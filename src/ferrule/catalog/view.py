@@ -7,15 +7,16 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from ferrule.catalog.content import Wire, present
+from ferrule.catalog.content import Wire, without_none
 from ferrule.errors import DefinitionError
 
 UI_EXTENSION = "io.modelcontextprotocol/ui"
 VIEW_MIME_TYPE = "text/html;profile=mcp-app"
 
 Permission = Literal["camera", "microphone", "geolocation", "clipboardWrite"]
+DisplayMode = Literal["inline", "fullscreen", "pip"]
 
 _ORIGIN = re.compile(r"(https?|wss?)://(\*\.)?[A-Za-z0-9.-]+(:\d+)?")
 # Our script goes before all of the page's own, yet after these, or the browser would ignore them.
@@ -32,6 +33,8 @@ class View:
         connect: Origins that the page may fetch from or open a WebSocket to.
         assets: Origins of its scripts, styles, images, fonts and media.
         frames: Origins that it may put in an iframe.
+        base_uris: Origins that its `<base>` element may name.
+        display_modes: How the host may show it, the preferred one first. By default, inline.
         permissions: Browser features that it asks for.
         border: Whether the host should draw a frame around it.
         domain: An origin of its own, in the form that the host prescribes.
@@ -45,6 +48,8 @@ class View:
         connect: Iterable[str] = (),
         assets: Iterable[str] = (),
         frames: Iterable[str] = (),
+        base_uris: Iterable[str] = (),
+        display_modes: Iterable[DisplayMode] = (),
         permissions: Iterable[Permission] = (),
         border: bool = True,
         domain: str | None = None,
@@ -57,14 +62,17 @@ class View:
         except (OSError, UnicodeDecodeError) as error:
             fix = "Give an HTML file in UTF-8; a relative path starts beside the file that declares it"
             raise DefinitionError(self._subject, f"it cannot be read ({error})", fix) from None
-        self._visibility = self._among("visibility", visibility, ("model", "app"))
-        wanted = self._among(
-            "permissions", permissions, ("camera", "microphone", "geolocation", "clipboardWrite")
-        )
+        self._visibility = self._checked_choices("visibility", visibility, ("model", "app"))
+        wanted = self._checked_choices("permissions", permissions, get_args(Permission))
         origins = {"connect": self._origins(connect), "resource": self._origins(assets)}
-        origins |= present(frame=self._origins(frames) or None)
-        ui = present(
-            csp={f"{use}Domains": found for use, found in origins.items()},
+        origins |= without_none(frame=self._origins(frames) or None)
+        modes = self._checked_choices("display_modes", display_modes, get_args(DisplayMode))
+        self._display_modes = modes or ["inline"]
+        ui = without_none(
+            csp={f"{use}Domains": found for use, found in origins.items()}
+            | without_none(baseUriDomains=self._origins(base_uris) or None),
+            availableDisplayModes=modes or None,
+            preferredDisplayMode=modes[0] if modes else None,
             permissions={name: {} for name in wanted} or None,
             prefersBorder=border,
             domain=domain,
@@ -94,13 +102,14 @@ class View:
         cut = opening.end() if opening else 0
         doctype = "" if "<!doctype" in page[:cut].lower() else "<!doctype html>"
         # With "<" escaped, no data can end the script element.
-        data = json.dumps(contents).replace("<", "\\u003c")
-        return f"{doctype}{page[:cut]}<script>((embedded) => {{\n{_script()}}})({data});</script>{page[cut:]}"
+        data = json.dumps([contents, self._display_modes]).replace("<", "\\u003c")
+        script = f"<script>((embedded, displayModes) => {{\n{_script()}}})(...{data});</script>"
+        return f"{doctype}{page[:cut]}{script}{page[cut:]}"
 
     def _read(self) -> str:
         return self.path.read_text(encoding="utf-8-sig")
 
-    def _among(self, option: str, given: Iterable[str], known: tuple[str, ...]) -> list[str]:
+    def _checked_choices(self, option: str, given: Iterable[str], known: tuple[str, ...]) -> list[str]:
         found = [given] if isinstance(given, str) else list(given)
         for word in found:
             if word not in known:
@@ -122,6 +131,7 @@ ViewOption = View | str | os.PathLike[str] | None
 
 
 def view_of(option: ViewOption) -> View | None:
+    """The `view` option as a `View`."""
     return option if option is None or isinstance(option, View) else View(option)
 
 

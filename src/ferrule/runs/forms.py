@@ -4,14 +4,13 @@ import functools
 import math
 from typing import Any, NamedTuple, TypeVar, cast
 
-from pydantic import TypeAdapter
 from pydantic_core import ValidationError, to_json
 
-from ferrule.catalog import hints, plain
-from ferrule.catalog.arguments import UNUSABLE
-from ferrule.catalog.mending import Mender
-from ferrule.catalog.problems import problems
-from ferrule.catalog.schemas import Generator, Schema, without_null
+from ferrule.catalog import hints
+from ferrule.catalog.coercion import ArgumentCoercer
+from ferrule.catalog.json_values import json_value
+from ferrule.catalog.schemas import Schema, SchemaGenerator, without_null
+from ferrule.catalog.validation import Validator, problems
 from ferrule.errors import DefinitionError, ResultError
 
 T = TypeVar("T")
@@ -28,7 +27,7 @@ _FORMATS = ("email", "uri", "date", "date-time")
 
 class _Form(NamedTuple):
     schema: Schema
-    adapter: TypeAdapter[Any]
+    validator: Validator
     full_schema: Schema
     nullable: dict[str, None]
     """Fields with no default that may be left empty."""
@@ -46,19 +45,18 @@ def read_form(model: type[T], content: object) -> T:
     if not isinstance(content, dict | None):
         raise ValueError("the answer is not an object")
     try:
-        given = plain.mend(
+        given = json_value(
             {name: value for name, value in (content or {}).items() if name in fields}, ("answer",)
         )
     except ResultError as error:
         raise ValueError(str(error)) from None
-    given = Mender(form.full_schema, blank_is_omitted=True).mend(given)
-    # Some clients accept for the user with nothing filled in. Defaults must not turn that into consent.
-    if fields and all(value is None for value in given.values()):
-        raise ValueError("the answer is empty")
+    if content and fields and not given:
+        raise ValueError("the answer has none of the form's fields")
+    given = ArgumentCoercer(form.full_schema).coerce(given)
     for name, value in given.items():
         _check_choice(name, fields[name], value)
     try:
-        answer: T = form.adapter.validate_json(to_json(form.nullable | given))
+        answer: T = form.validator.validate(to_json(form.nullable | given))
     except ValidationError as error:
         raise ValueError("; ".join(problems(error, form.full_schema))) from None
     return answer
@@ -69,8 +67,8 @@ def _form(model: type) -> _Form:
     subject = f"form {getattr(model, '__name__', model)!r}"
     try:
         adapter = hints.adapter_for(hints.portable(model, {}), {})
-        full = Generator().schema_of(adapter, "validation", subject)
-    except UNUSABLE as error:
+        full = SchemaGenerator().schema_of(adapter, "validation", subject)
+    except hints.UNUSABLE as error:
         raise hints.unusable(subject, "a field", error) from None
     if "properties" not in full:
         raise DefinitionError(
@@ -86,7 +84,7 @@ def _form(model: type) -> _Form:
     }
     required = [name for name in full.get("required", ()) if name not in nullable]
     schema |= {"required": required} if required else {}
-    return _Form(schema, adapter, full | {"required": required}, nullable)
+    return _Form(schema, Validator(adapter, full, None), full | {"required": required}, nullable)
 
 
 def _field(subject: str, name: str, declared: Schema) -> Schema:

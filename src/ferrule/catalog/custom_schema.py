@@ -1,5 +1,6 @@
 """Schemas that the author wrote by hand."""
 
+import contextvars
 import itertools
 import json
 import re
@@ -11,11 +12,14 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
-from ferrule.catalog.plain import dotted
+from ferrule.catalog.json_values import dotted
 from ferrule.catalog.schemas import Schema, check_depth, children, rebuild
 from ferrule.errors import DefinitionError
 
 DIALECT = "https://json-schema.org/draft/2020-12/schema"
+
+_BASE_VISITS = 10_000
+_VISITS_PER_CONTAINER = 100
 
 
 def _unique_items(validator: Any, wanted: bool, instance: Any, schema: Schema) -> Iterator[ValidationError]:
@@ -33,7 +37,55 @@ def _fingerprint(value: Any) -> Hashable:
     return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-_Validator = validators.extend(Draft202012Validator, {"uniqueItems": _unique_items})  # type: ignore[no-untyped-call]
+def _fits(validator: Any, instance: Any, option: Schema) -> bool:
+    return next(validator.descend(instance, option), None) is None
+
+
+def _any_of(
+    validator: Any, options: list[Schema], instance: Any, schema: Schema
+) -> Iterator[ValidationError]:
+    """jsonschema's own keeps every error of every option."""
+    if not any(_fits(validator, instance, option) for option in options):
+        yield ValidationError("fits no option")
+
+
+def _one_of(
+    validator: Any, options: list[Schema], instance: Any, schema: Schema
+) -> Iterator[ValidationError]:
+    if sum(_fits(validator, instance, option) for option in options) != 1:
+        yield ValidationError("does not fit exactly one option")
+
+
+class _Visits:
+    """Counts the references followed for one value. In a recursive union they can double with each level."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._seen: set[int] = set()
+
+    def note(self, instance: Any) -> None:
+        """Count a visit. Raises `RecursionError` when there are too many for the containers seen."""
+        if isinstance(instance, dict | list):
+            self._count += 1
+            self._seen.add(id(instance))
+            if self._count > _BASE_VISITS + _VISITS_PER_CONTAINER * len(self._seen):
+                raise RecursionError("the value is nested too deeply for its schema")
+
+
+_visits = contextvars.ContextVar[_Visits]("visits")
+
+
+def _counted(keyword: str) -> Any:
+    def follow(validator: Any, target: str, instance: Any, schema: Schema) -> Any:
+        _visits.get().note(instance)
+        return Draft202012Validator.VALIDATORS[keyword](validator, target, instance, schema)
+
+    return follow
+
+
+_KEYWORDS = {"uniqueItems": _unique_items, "anyOf": _any_of, "oneOf": _one_of}
+_KEYWORDS |= {keyword: _counted(keyword) for keyword in ("$ref", "$dynamicRef")}
+_Validator = validators.extend(Draft202012Validator, _KEYWORDS)  # type: ignore[no-untyped-call]
 
 
 def _without_dialect(node: Schema) -> Schema:
@@ -41,7 +93,9 @@ def _without_dialect(node: Schema) -> Schema:
     return {key: value for key, value in rebuild(node, _without_dialect).items() if key != "$schema"}
 
 
-class WrittenSchema:
+class CustomSchema:
+    """An `input_schema` or `output_schema`, checked when it is declared."""
+
     def __init__(self, schema: Mapping[str, Any], subject: str) -> None:
         self._subject = subject
         if not isinstance(schema, Mapping):
@@ -66,7 +120,11 @@ class WrittenSchema:
 
     def problems(self, value: Any, limit: int, root: tuple[str, ...] = ()) -> list[str]:
         """Where the value does not fit, and what was expected there. No value is quoted."""
-        errors = itertools.islice(self._validator.iter_errors(value), limit)
+        token = _visits.set(_Visits())
+        try:
+            errors = list(itertools.islice(self._validator.iter_errors(value), limit))
+        finally:
+            _visits.reset(token)
         return [
             f"{dotted((*root, *error.absolute_path)) or 'arguments'}: {_expected(error)}" for error in errors
         ]

@@ -1,0 +1,150 @@
+"""Reads arguments the way that models and clients really send them."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic_core import from_json
+
+from ferrule.catalog.schemas import Schema, branches
+from ferrule.catalog.validation import INVALID, MAX_FAULTS
+from ferrule.errors import ArgumentError
+
+_JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
+# Text in these formats is never blank, and never a JSON object or array.
+_STRICT_FORMATS = re.compile(r"date|date-time|time|duration|decimal|uuid\d?|(name-)?email|uri|ipv\w+")
+_NOT_FINITE = re.compile(r"\s*[+-]?(nan|inf|infinity)", re.IGNORECASE)
+_NOTHING = frozenset({"", "null", "none", "undefined"})
+
+
+class ArgumentCoercer:
+    """Decodes text where the declared type cannot take it, and drops what stands for "omitted".
+
+    It serves one value, and stops with an `ArgumentError` once it has seen `MAX_FAULTS` faults.
+    """
+
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._missing = 0
+        self._invalid = 0
+
+    def coerce(self, value: Any) -> Any:
+        """A copy of the value that is nearer to the schema. It is not validated."""
+        return self._coerce(value, self._options([self._root]))
+
+    def _options(self, nodes: list[Schema]) -> list[Schema]:
+        # Each once: the members of a recursive union would double the list at every level.
+        return list({id(branch): branch for node in nodes for branch in branches(node, self._root)}.values())
+
+    def _coerce(self, value: Any, options: list[Schema]) -> Any:
+        if options and not takes(options, value):
+            value = self._convert(value, options)
+        if isinstance(value, dict):
+            return self._object(value, [option for option in options if option.get("type") == "object"])
+        if isinstance(value, list) and (arrays := [option for option in options if "items" in option]):
+            last = max(len(array.get("prefixItems", ())) for array in arrays)
+            if len(value) < last:
+                self._count_missing(range(len(value), min(array.get("minItems", 0) for array in arrays)))
+            slots = [self._options([_slot(array, at) for array in arrays]) for at in range(last + 1)]
+            return [self._coerce(item, slots[min(at, last)]) for at, item in enumerate(value)]
+        return value
+
+    def _convert(self, value: Any, options: list[Schema]) -> Any:
+        """What to validate in place of a value that no option takes."""
+        if isinstance(value, str):
+            if _says_nothing(value) and takes(options, None):
+                return None
+            with contextlib.suppress(ValueError):
+                decoded = from_json(value.removeprefix("\ufeff"), allow_inf_nan=False)
+                if takes(options, decoded):
+                    # pydantic reads a number from text itself, and exactly.
+                    return decoded if type(decoded) is not float or _is_choice(options) else value
+        self._count_invalid()
+        # pydantic would take true for 1, and in a model "NaN" for a float, which passes any check of an
+        # amount. It refuses an array, and says what it expected.
+        is_nan = isinstance(value, str) and _NOT_FINITE.fullmatch(value) and takes(options, 0.5)
+        return [value] if is_nan or isinstance(value, bool) else value
+
+    def _object(self, value: dict[str, Any], objects: list[Schema]) -> dict[str, Any]:
+        if len(objects) > 1:
+            objects = [node for node in objects if _tags_agree(node, value)] or objects
+        coerced = {}
+        for key, item in value.items():
+            nodes = [node for parent in objects if (node := _field(parent, key)) is not None]
+            options = self._options(nodes)
+            if not nodes and objects:
+                self._count_invalid()
+            if not _is_omitted(key, item, objects, options):
+                coerced[key] = self._coerce(item, options) if nodes else item
+        lacking = ([key for key in node.get("required", ()) if key not in coerced] for node in objects)
+        self._count_missing(min(lacking, key=len, default=()))
+        return coerced
+
+    def _count_missing(self, missing: Sequence[str | int]) -> None:
+        self._missing += len(missing)
+        if self._missing > MAX_FAULTS:
+            raise ArgumentError(f"{INVALID}: over {MAX_FAULTS:,} fields are missing, such as {missing[0]!r}.")
+
+    def _count_invalid(self) -> None:
+        self._invalid += 1
+        if self._invalid > MAX_FAULTS:
+            raise ArgumentError(f"{INVALID}: over {MAX_FAULTS:,} values are not valid; try a few to see why.")
+
+
+def takes(options: list[Schema], value: Any) -> bool:
+    """Whether some option is for this kind of JSON value. What is inside a container is not looked at."""
+    kind = _JSON_TYPES.get(type(value), "null")
+    for option in options:
+        declared = option.get("type", kind)
+        names = declared if isinstance(declared, list) else (declared,)
+        if kind not in names and not (kind == "number" and "integer" in names):
+            continue
+        if "enum" in option or "const" in option:
+            if value in option.get("enum", [option.get("const")]):
+                return True
+        elif kind != "string" or _takes_text(option, value):
+            return True
+    return False
+
+
+def _takes_text(option: Schema, text: str) -> bool:
+    if "format" in option and _STRICT_FORMATS.fullmatch(option["format"]):
+        return not (_says_nothing(text) or text.lstrip().startswith(("{", "[")))
+    return bool(text) or not option.get("minLength")
+
+
+def _says_nothing(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in _NOTHING)
+
+
+def _is_omitted(key: str, value: Any, objects: list[Schema], options: list[Schema]) -> bool:
+    if not _says_nothing(value) or takes(options, value):
+        return False
+    # The word "null" is a null, where the type has one. A blank is no value at all.
+    if value and value.strip() and takes(options, None):
+        return False
+    return any(key in node.get("properties", ()) and key not in node.get("required", ()) for node in objects)
+
+
+def _is_choice(options: list[Schema]) -> bool:
+    return any("enum" in option or "const" in option for option in options)
+
+
+def _tags_agree(node: Schema, value: dict[str, Any]) -> bool:
+    fields = [(name, field) for name, field in node.get("properties", {}).items() if isinstance(field, dict)]
+    return all(
+        value.get(name, field["const"]) == field["const"] for name, field in fields if "const" in field
+    )
+
+
+def _field(parent: Schema, key: str) -> Schema | None:
+    others = parent.get("additionalProperties", "properties" not in parent or "patternProperties" in parent)
+    node = parent.get("properties", {}).get(key, others or "patternProperties" in parent)
+    return {} if node is True else node if isinstance(node, dict) else None
+
+
+def _slot(array: Schema, index: int) -> Schema:
+    slots = array.get("prefixItems", ())
+    node = slots[index] if index < len(slots) else array["items"]
+    return node if isinstance(node, dict) else {}

@@ -1,0 +1,82 @@
+"""Copies pydantic's core schemas with changes that reach inside the author's models."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Node = dict[str, Any]
+
+_NESTED = frozenset(
+    {"schema", "items_schema", "keys_schema", "values_schema", "extras_schema", "return_schema"}
+    | {"lax_schema", "strict_schema", "json_schema", "python_schema"}
+    | {"choices", "steps", "fields", "computed_fields", "definitions"}
+)
+_BY_NAME = frozenset({"choices", "fields"})
+
+
+def nodes(node: Node) -> Iterator[Node]:
+    """The node and every one inside it. References are not followed."""
+    yield node
+    inner: list[Node] = []
+    _map_children(node, inner.append)
+    for child in inner:
+        yield from nodes(child)
+
+
+def rewrite(node: Node, change: Callable[[Node], Node], skip: Callable[[Node], bool] | None = None) -> Node:
+    """A copy with `change` applied to each node, innermost first. What `skip` picks is left whole."""
+    if skip is not None and skip(node):
+        return node
+    copy = _map_children(node, lambda child: rewrite(child, change, skip))
+    if node["type"] in ("model", "dataclass") and "__pydantic_validator__" in vars(node["cls"]):
+        copy["cls"] = _Proxy(node["cls"].__name__, (), {"target": node["cls"]})
+    return change(copy)
+
+
+def subclasses_first(choices: list[Any], root: Node) -> list[Any]:
+    """The members of a union, in the order that a rewritten serializer needs.
+
+    It takes the first member of which the value is an instance, so a base class would drop fields.
+    """
+    named = {node["ref"]: node for node in nodes(root) if "ref" in node}
+
+    def depth(choice: Any) -> int:
+        inside = nodes(choice[0] if isinstance(choice, tuple) else choice)
+        targets = (part for node in inside for part in nodes(named.get(node.get("schema_ref"), node)))
+        cls = next((node["cls"] for node in targets if node["type"] in ("model", "dataclass")), object)
+        return len((cls.target if isinstance(cls, _Proxy) else cls).__mro__)
+
+    return sorted(choices, key=depth, reverse=True)
+
+
+class _Proxy(type):
+    """A class that stands for a model, and whose instances are the model's own.
+
+    Given the model itself, pydantic-core would reuse the model's validator and ignore the changed schema.
+    """
+
+    target: Any
+
+    def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> "_Proxy":
+        target = namespace["target"]
+        return super().__new__(cls, name, bases, namespace | {"__new__": lambda _: target.__new__(target)})
+
+    def __call__(cls, /, **fields: Any) -> Any:
+        return cls.target(**fields)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, cls.target)
+
+
+def _map_children(node: Node, change: Callable[[Node], Any]) -> Node:
+    def mapped(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(mapped, value))
+        return change(value) if isinstance(value, dict) else value
+
+    copy = dict(node)
+    for key in _NESTED.intersection(node):
+        if key in _BY_NAME and isinstance(node[key], dict):
+            copy[key] = {name: mapped(child) for name, child in node[key].items()}
+        else:
+            copy[key] = mapped(node[key])
+    return copy
