@@ -64,7 +64,9 @@ class Serializer:
         self._original: Any = adapter.serializer
         self._serializer = self._original
         if any(node["type"] in ("any", "bytes") for node in core_schemas.nodes(schema)):
-            changed = core_schemas.rewrite(schema, functools.partial(_with_conversion, schema), skip=has_own_bytes_encoding)
+            changed = core_schemas.rewrite(
+                schema, functools.partial(_with_conversion, schema), skip=has_own_bytes_encoding
+            )
             self._serializer = SchemaSerializer(cast(Any, changed))
 
     def serialize(self, value: Any) -> tuple[Any, str]:
