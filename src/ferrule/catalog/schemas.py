@@ -155,6 +155,13 @@ class SchemaGenerator(GenerateJsonSchema):
             else {"type": "string", "contentEncoding": "base64"}
         )
 
+    def dataclass_schema(self, schema: Any) -> Schema:
+        """Says that unknown keys are refused, which pydantic 2.12 leaves out for a plain dataclass."""
+        generated = super().dataclass_schema(schema)
+        if schema.get("config", {}).get("extra_fields_behavior") == "forbid":
+            generated.setdefault("additionalProperties", False)
+        return generated
+
     def decimal_schema(self, schema: Any) -> Schema:
         """Marks its text, so that a blank is known not to fit. `published_input` removes the mark."""
         generated = super().decimal_schema(schema)
