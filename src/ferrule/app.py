@@ -2,11 +2,9 @@
 
 import asyncio
 import contextlib
-import functools
 import inspect
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
@@ -76,28 +74,19 @@ class App(Module):
         """The settings that were given as keywords, before any other source is read."""
         self._store = store
         self._providers = tracer_provider, meter_provider
-        self._lifespans: list[Callable[[], AbstractAsyncContextManager[object]]] = []
         self._running: dict[Runtime, asyncio.AbstractEventLoop] = {}
         self._own_replica: HttpApp | None = None
         self._has_waiting_tools = False
         self.catalog.watchers.append(self._offer_waiting_tools)
 
-    def lifespan(self, hook: Hook) -> Hook:
-        """An async generator that runs up to its `yield` at start-up, and on from there at shutdown."""
-        if not inspect.isasyncgenfunction(inspect.unwrap(hook)):
-            raise DefinitionError(
-                "lifespan", "it is not an async generator", "Write an `async def` with one `yield`"
-            )
-        manager = contextlib.asynccontextmanager(hook) if inspect.isasyncgenfunction(hook) else hook
-        self._lifespans.append(self._given_app(manager))
-        return hook
-
     def on_startup(self, hook: Hook) -> Hook:
-        self._lifespans.append(lambda: _around(self._given_app(hook), None))
+        """Call a function, which may take the app, before the first request."""
+        self.catalog.add_hooks(lifespans=[lambda: _around(self._bound(hook), None)])
         return hook
 
     def on_shutdown(self, hook: Hook) -> Hook:
-        self._lifespans.append(lambda: _around(None, self._given_app(hook)))
+        """Call a function, which may take the app, after the last request."""
+        self.catalog.add_hooks(lifespans=[lambda: _around(None, self._bound(hook))])
         return hook
 
     def resource_updated(self, uri: str) -> Coroutine[Any, Any, None]:
@@ -163,20 +152,10 @@ class App(Module):
         async with contextlib.AsyncExitStack() as stack:
             self._running[runtime] = asyncio.get_running_loop()
             stack.callback(self._running.pop, runtime)
-            for lifespan in self._lifespans:
+            for lifespan in self.catalog.lifespans():
                 await stack.enter_async_context(lifespan())
             self._offer_waiting_tools("tools")
             yield
-
-    def _given_app(self, hook: Callable[..., Any]) -> Callable[[], Any]:
-        """A hook may take the app, as it does in FastAPI."""
-        try:
-            inspect.signature(hook).bind()
-        except TypeError:
-            return functools.partial(hook, self)
-        except ValueError:
-            pass
-        return hook
 
     async def _publish_unserved(self, event: Event) -> None:
         async with contextlib.aclosing(self.runtime()) as runtime:

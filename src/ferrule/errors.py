@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-# The JSON-RPC error codes that are ours.
-LIMIT_REACHED = -32000
-FORBIDDEN = -32003
+# The JSON-RPC error codes that are ours. The specification reserves -32768 to -32000.
+LIMIT_REACHED = -31000
+FORBIDDEN = -31003
 
 
 class DefinitionError(Exception):

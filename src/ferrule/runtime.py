@@ -16,20 +16,21 @@ from mcp_types import LOG_LEVEL_META_KEY, PROTOCOL_VERSION_META_KEY
 from ferrule.caller import Caller
 from ferrule.catalog import Catalog
 from ferrule.errors import StoreError, StoreUnavailable
-from ferrule.protocol.access import Access, has_context
 from ferrule.protocol.calls import Calls
 from ferrule.protocol.lists import Lists
 from ferrule.protocol.server import Observed, register
 from ferrule.protocol.streams import Streams
 from ferrule.protocol.task_methods import TaskMethods
-from ferrule.runs.attempt import Workshop
+from ferrule.runs.access import Access, has_context
 from ferrule.runs.dependencies import Dependencies
-from ferrule.runs.leases import Leases
-from ferrule.runs.rounds import Rounds
-from ferrule.runs.runner import Runner
+from ferrule.runs.drivers import CallDriver
+from ferrule.runs.executor import Executor
+from ferrule.runs.leases import LeaseRenewer
+from ferrule.runs.rounds import RoundDriver
+from ferrule.runs.steps import StepRunner
 from ferrule.runs.tasks.lifecycle import Lifecycle
-from ferrule.runs.tasks.service import CLOSING, Tasks
-from ferrule.runs.tasks.waiting import current_desk
+from ferrule.runs.tasks.service import CLOSING, TaskService
+from ferrule.runs.tasks.waiting import current_task_service
 from ferrule.runs.tasks.worker import Worker
 from ferrule.runs.threads import Threads
 from ferrule.settings import Settings
@@ -85,6 +86,7 @@ class Runtime:
         if store is None and settings.store_url:
             # Now, so that a bad URL stops start-up. The default store is not even imported until needed.
             store = store_for(settings.store_url.get_secret_value(), self.name)
+        keys = [key.get_secret_value() for key in settings.secret_keys]
         self._lazy_store = LazyStore(
             lambda: store or store_for(None, self.name),
             owned=owns_store,
@@ -92,38 +94,46 @@ class Runtime:
                 _SWEEP_SECONDS, settings.task_retention_seconds, settings.task_input_timeout_seconds
             ),
             chores=lambda opened: self.tasks.fail_overdue(opened),
+            keys=keys,
         )
         self.store = self._lazy_store.get
-        keys = [key.get_secret_value() for key in settings.secret_keys]
         self.sealer = Sealer(self.name, keys, self.store)
         self.events = EventBus(self.store)
         lifecycle = Lifecycle(settings.task_retention_seconds, settings.task_input_timeout_seconds)
-        self.tasks = Tasks(settings, lifecycle, self.events, telemetry, self.closing, self.store)
-        self._access = access = Access(self.catalog, self.tasks)
+        self._access = access = Access(self.catalog)
+        self.tasks = tasks = TaskService(
+            settings, access, lifecycle, self.events, telemetry, self.closing, self.store
+        )
 
-        async def desk() -> Access:
-            return access
+        async def task_service() -> TaskService:
+            return tasks
 
-        self._overrides = ChainMap[Any, Any]({current_desk: desk}, blueprint.dependency_overrides)
-        self._threads = Threads(settings.max_threads)
-        self._dependencies = Dependencies(self._overrides, self._threads.run)
-        self._runner = Runner(Workshop(settings, self._threads, telemetry, self._stepped), self._dependencies)
-        self._leases = Leases(settings.lease_seconds)
-        self._rounds = Rounds(settings, self._runner, self.sealer, self._leases, telemetry, self.store)
-        self._worker = Worker(self.tasks, self._runner, self._leases, lambda: access.survey.task_tools)
-
-        task_methods = TaskMethods(access, settings)
-        self._lists = Lists(access, settings, blueprint.about["instructions"], blueprint.list_changed)
-        self._calls = Calls(access, settings, self._runner, self._rounds, task_methods)
-        self._streams = Streams(access, settings, self.events, self._lists, task_methods, self.closing)
-        self.server: Server[Any] = Server(self.name, **blueprint.about)
-        register(self.server, self._lists, self._calls, self._streams)
+        self._overrides = ChainMap[Any, Any](
+            {current_task_service: task_service}, blueprint.dependency_overrides
+        )
+        self._threads = threads = Threads(settings.max_threads)
+        self._dependencies = dependencies = Dependencies(self._overrides, threads.run)
+        steps = StepRunner(settings, threads, dependencies, telemetry, self._stepped)
+        self._executor = executor = Executor(settings, access, threads, dependencies, steps, telemetry)
+        self._leases = LeaseRenewer(settings.lease_seconds)
+        self._rounds = RoundDriver(settings, executor, self.sealer, self._leases, telemetry, self.store)
+        self._worker = Worker(tasks, executor, self._leases, lambda: access.summary.task_tools)
 
         self.guard: Guard | None = None
         if settings.auth.active or settings.sign_in.active:
             from ferrule.auth import guard
 
-            self.guard = access.guard = guard.Guard(self)
+            self.guard = guard.Guard(self)
+            access.protected = self.guard.protects
+
+        task_methods = TaskMethods(access, settings, tasks)
+        self._lists = Lists(access, settings, blueprint.about["instructions"], blueprint.list_changed)
+        self._calls = Calls(access, settings, CallDriver(settings, executor, self._rounds, tasks), tasks)
+        self._streams = Streams(access, settings, self.events, self._lists, tasks, task_methods, self.closing)
+        self.server: Server[Any] = Server(self.name, **blueprint.about)
+        register(
+            self.server, self._lists, self._calls, self._streams, self.guard.identify if self.guard else None
+        )
 
     @property
     def dependency_overrides(self) -> MutableMapping[Any, Any]:
@@ -137,7 +147,7 @@ class Runtime:
 
     @property
     def asks(self) -> bool:
-        return self._access.survey.asks
+        return self._access.summary.asks
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -182,9 +192,11 @@ class Runtime:
     async def readiness(self) -> str | None:
         if self.closing.is_set():
             return "shutting down"
-        survey = self._access.survey
+        if self._threads.stalled:
+            return "every thread is busy"
+        summary = self._access.summary
         # A probe must not create a store for an app that may never need one.
-        if self._lazy_store.opened or self.settings.store_url or survey.task_tools:
+        if self._lazy_store.opened or self.settings.store_url or summary.task_tools:
             try:
                 await (await self.store()).ping()
             except StoreError as error:
@@ -212,15 +224,32 @@ class Runtime:
         return self._lists.key(method, caller)
 
     def required_scopes(self, method: Any, params: Any, caller: Caller | None) -> frozenset[str]:
-        return self._access.required_scopes(method, params, caller)
+        if not isinstance(params, dict):
+            return frozenset()
+        access, uris = self._access, []
+        entries: list[Any] = []
+        if method == "tools/call":
+            entries = [access.tool(params.get("name"), caller)]
+        elif method == "prompts/get":
+            entries = [access.prompt(params.get("name"), caller)]
+        elif method == "completion/complete":
+            entries = [access.completable(params.get("ref"), caller)]
+        elif method in ("resources/read", "resources/subscribe"):
+            uris = [params.get("uri")]
+        elif method == "subscriptions/listen" and isinstance(wanted := params.get("notifications"), Mapping):
+            uris = wanted.get("resourceSubscriptions") or []
+        for uri in uris[: self.settings.subscription_max_topics] if isinstance(uris, list) else ():
+            if found := access.resource(uri, caller):
+                entries.append(found[0])
+        return frozenset().union(*(entry.scopes for entry in entries if entry))
 
     async def task_scopes(self, task_id: str, caller: Caller | None) -> frozenset[str]:
-        task = await self.tasks.find(task_id, caller) if self._access.survey.task_tools else None
+        task = await self.tasks.find(task_id, caller) if self._access.summary.task_tools else None
         tool = task and self.catalog.tools.get(task.tool)
         return tool.scopes if tool else frozenset()
 
     def _check(self) -> None:
-        entries = self._access.survey.entries
+        entries = self._access.summary.entries
         self._dependencies.check(entry.handler for entry in entries)
         if not self._access.protected and (scoped := [entry.name for entry in entries if entry.scopes]):
             logger.warning(
@@ -231,10 +260,10 @@ class Runtime:
 
     def _observe(self) -> None:
         telemetry = self._telemetry
-        telemetry.start(lambda: len(self._streams.open), lambda: len(self._worker.jobs))
+        telemetry.start(lambda: len(self._streams.open), lambda: len(self._worker.running))
         if telemetry.tracing or telemetry.metering:
             self.server.middleware.insert(0, Observed(telemetry, self._calls, self.server))
-        if telemetry.metering and self._access.survey.task_tools:
+        if telemetry.metering and self._access.summary.task_tools:
             self._spawn(self._measure_queue())
 
     async def _measure_queue(self) -> None:
@@ -246,7 +275,7 @@ class Runtime:
             await asyncio.sleep(_QUEUE_DEPTH_SECONDS)
 
     def _start_worker(self) -> None:
-        if self._working is None and self.settings.run_tasks and self._access.survey.task_tools:
+        if self._working is None and self.settings.run_tasks and self._access.summary.task_tools:
             self._working = asyncio.create_task(self._worker.run())
 
     async def _finish_work(self) -> None:
@@ -254,7 +283,7 @@ class Runtime:
         if self._working is not None:
             await self._working
         await self._rounds.close(self.settings.shutdown_grace_seconds)
-        await self._runner.close()
+        await self._executor.close()
 
     def _catalog_changed(self, kind: str) -> None:
         self._lists.changing = True

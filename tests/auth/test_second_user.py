@@ -57,7 +57,7 @@ def test_a_server_with_no_auth_refuses_scoped_entries(serve, desk, join, era, ve
     wire = join(serve(desk, protocol_era=era, auth=auth), version, "ada")
     for method, params in paths_for(SCOPED, era, version):
         error = first_reply(wire, method, params)["error"]
-        assert (error["code"], error["data"]["requiredScopes"]) == (-32003, ["refunds"])
+        assert (error["code"], error["data"]["requiredScopes"]) == (-31003, ["refunds"])
         assert "auth" in error["message"].lower()
     assert desk.paid == []
 

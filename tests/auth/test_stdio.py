@@ -84,7 +84,7 @@ def test_the_request_beats_the_setting_and_a_bad_token_never_falls_back(pipe, is
         {"sub": "ada"},
     ):
         error = server.request(*WHOAMI, bad)["error"]
-        assert (error["code"], error["data"]) == (-32003, {"error": "invalid_token"})
+        assert (error["code"], error["data"]) == (-31003, {"error": "invalid_token"})
     assert subject(server.request(*WHOAMI)) == "ada"
 
 
@@ -104,7 +104,7 @@ def test_every_path_against_a_second_user(pipe, issuer, version):
             True,
             False,
         ]
-        assert server.request(method, {})["error"]["code"] == -32003
+        assert server.request(method, {})["error"]["code"] == -31003
 
     started = server.request("tools/call", {"name": "report", "task": {}}, ada)["result"]
     task = {"taskId": started.get("task", started)["taskId"]}
@@ -112,15 +112,15 @@ def test_every_path_against_a_second_user(pipe, issuer, version):
     for method in ("tasks/get", "tasks/cancel", "tasks/update" if version == MODERN else "tasks/result"):
         params = {**task, "inputResponses": {}}
         assert server.request(method, params, issuer.token("bob", "refunds"))["error"]["code"] == -32602
-        assert server.request(method, params, issuer.token("ada"))["error"]["code"] == -32003
-        assert server.request(method, params)["error"]["code"] == -32003
+        assert server.request(method, params, issuer.token("ada"))["error"]["code"] == -31003
+        assert server.request(method, params)["error"]["code"] == -31003
 
 
 def test_the_rate_limit_holds_on_stdio(pipe, issuer):
     server = pipe(MODERN, MCP_RATE_LIMIT="2/day", MCP_STDIO_TOKEN=issuer.token())
     assert [subject(server.request(*WHOAMI)) for _ in range(2)] == ["ada", "ada"]
     error = server.request(*WHOAMI)["error"]
-    assert error["code"] == -32000
+    assert error["code"] == -31000
     assert 0 < error["data"]["retryAfterSeconds"] <= 86_400
 
 

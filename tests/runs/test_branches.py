@@ -10,12 +10,14 @@ from typing import Annotated
 import pytest
 
 from ferrule import App, Context, Depends
+from ferrule.testing import Client
 from tests.support.rounds import NO, YES, retry
 from tests.support.wire import ASKABLE, text
 
 
 @pytest.fixture
-def app():
+def app(monkeypatch):
+    monkeypatch.setattr("ferrule.runs.replay.CLAIM_SECONDS", 0.5)
     return App("branches")
 
 
@@ -101,7 +103,7 @@ def test_a_step_moved_into_a_branch_by_a_deploy_is_not_repeated(finish, effects)
     assert effects == ["A"]
 
 
-def test_a_lone_step_in_a_lone_branch_is_not_repeated_for_a_changed_argument(finish, effects):
+def test_a_lone_step_in_a_lone_branch_fails_for_a_changed_argument(finish, effects):
     clock = itertools.count()
 
     async def pay(ctx):
@@ -111,7 +113,7 @@ def test_a_lone_step_in_a_lone_branch_is_not_repeated_for_a_changed_argument(fin
         await asyncio.create_task(pay(ctx))
         await ctx.confirm("Done?")
 
-    assert finish(tool) is None
+    assert "arguments of step 'pay' differ" in text(finish(tool))
     assert effects == [0]
 
 
@@ -133,7 +135,7 @@ def test_other_items_in_the_same_place_fail_whatever_the_handler_catches(finish,
 
     assert finish(tool)["isError"]
     assert effects == ["A"]
-    assert "arguments differ" in caplog.text
+    assert "arguments of step 'settle' differ" in caplog.text
 
 
 def test_a_dependency_that_changes_is_not_another_argument(finish, effects):
@@ -243,26 +245,18 @@ def test_a_branch_that_polls_does_not_hold_a_question_back(app, serve, connect):
     assert text(wire.result("tools/call", retry(wire.call("tool"), YES, name="tool"))) == "stopped"
 
 
-def test_a_step_that_was_cut_off_keeps_its_key_beside_a_recorded_namesake(app, serve, connect, effects):
-    @app.tool
+def test_a_step_that_was_cut_off_keeps_its_key_beside_a_recorded_namesake(app, effects):
+    @app.tool(task="required")
     async def tool(ctx: Context) -> None:
         async def pay(item):
             effects.append((item, ctx.idempotency_key))
             if len(effects) == 1:
-                await asyncio.Event().wait()
+                await asyncio.sleep(0.3)
 
-        async def report(paying):
-            await paying
-            await ctx.progress(1)
+        await asyncio.gather(ctx.step("pay", pay, "A"), ctx.step("pay", pay, "B"))
 
-        await ctx.confirm("Pay?")
-        await asyncio.gather(ctx.step("pay", pay, "A"), report(ctx.step("pay", pay, "B")))
-
-    wire = connect(serve(app), capabilities=ASKABLE)
-    answer = {**retry(wire.call("tool"), YES, name="tool"), "_meta": {"progressToken": 1}}
-    with wire.stream("tools/call", answer) as stream:
-        next(stream)
-    wire.result("tools/call", answer)
+    with Client(app) as client:
+        client.call("tool", crash_after="pay")
     first, other, again = effects
     assert again == first
     assert other[1] != first[1]

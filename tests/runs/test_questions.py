@@ -85,7 +85,8 @@ def test_only_a_clear_yes_confirms(wire, response, value):
 )
 def test_an_empty_or_invalid_answer_is_not_consent(wire, tool, response):
     asked = wire.call(tool)
-    assert prompts(wire.result("tools/call", retry(asked, response, name=tool))) == prompts(asked)
+    (again,) = prompts(wire.result("tools/call", retry(asked, response, name=tool)))
+    assert again.startswith(f"{prompts(asked)[0]}\n\nThe last answer was not accepted: ")
 
 
 def test_an_answer_with_no_state_is_not_taken(wire):

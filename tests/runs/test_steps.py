@@ -79,14 +79,14 @@ def test_a_result_comes_back_typed_and_the_step_runs_once(rerun, declared, value
     assert [name.partition("_")[0] for name in runs] == ["ferrule"]
 
 
-def test_an_undeclared_result_is_plain_json_on_the_first_run_too(rerun):
+def test_an_undeclared_result_comes_back_as_it_went_in(rerun):
     seen = []
 
     async def body(ctx):
         seen.append(await ctx.step("pair", lambda: (1, Point(2))))
 
     rerun(body)
-    assert seen == [[1, {"x": 2}]] * 2
+    assert seen == [(1, Point(2))] * 2
 
 
 def test_steps_of_one_name_in_a_loop_and_under_gather(rerun):
@@ -122,13 +122,13 @@ def test_branches_get_their_own_results_whatever_order_they_run_in(rerun):
     assert saved == ["quick", "slow"]
 
 
-def test_a_lone_step_is_not_repeated_because_an_argument_changed(rerun):
+def test_a_lone_step_fails_if_an_argument_changed(rerun):
     counter = itertools.count()
 
     async def body(ctx):
         return await ctx.step("stamp", str, next(counter))
 
-    assert text(rerun(body)) == "'0'"
+    assert "The arguments of step 'stamp' differ" in text(rerun(body))
 
 
 @pytest.mark.parametrize(("before", "after"), [("ab", "cd"), ("a", "b")])
@@ -141,7 +141,7 @@ def test_a_loop_over_other_items_fails_rather_than_mix_results_up(rerun, caplog,
 
     assert rerun(body)["isError"]
     assert paid == list(before)
-    assert "arguments differ" in caplog.text
+    assert "arguments of step 'pay' differ" in caplog.text
 
 
 async def nested(ctx):
@@ -217,8 +217,7 @@ def test_a_retry_after_a_disconnect_goes_on(app, wire, kind):
     gate.set()
     assert text(wire.result("tools/call", answer)) == "paid"
     assert ended == [False, False]
-    # A thread cannot be cut off, so its step is recorded. The other runs again, with the same key.
-    assert keys == [keys[0]] * (1 if kind == "thread" else 2)
+    assert len(keys) == 1
     assert len(finished) == 1
     assert finished[0] != keys[0]
 

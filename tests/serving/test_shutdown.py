@@ -76,7 +76,7 @@ def test_a_call_that_outlasts_the_grace_gets_an_error_on_stdio(start, tmp_path):
     server.send(call(1, "held", name="a"))
     eventually((tmp_path / "a.waiting").exists)
     server.popen.terminate()
-    assert server.read()["error"]["code"] == -32000
+    assert server.read()["error"]["code"] == -31000
     assert server.wait() == 0
     assert (tmp_path / "a.cancelled").exists()
 

@@ -141,7 +141,7 @@ def test_a_file_longer_than_the_limit_on_open_requests_is_served_whole(start, tm
 def test_a_full_server_refuses_requests_but_still_hears_a_cancellation(start, tmp_path):
     server = start(env={"MCP_MAX_CONCURRENT_REQUESTS": "1"})
     refusal = server.ask(call(1, "held", name="a"), call(2, "echo", text="x"))
-    assert (refusal["id"], refusal["error"]["code"]) == (2, -32000)
+    assert (refusal["id"], refusal["error"]["code"]) == (2, -31000)
     assert "MCP_MAX_CONCURRENT_REQUESTS" in refusal["error"]["message"]
     server.send(cancel(1))
     eventually((tmp_path / "a.cancelled").exists)

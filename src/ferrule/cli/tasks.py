@@ -78,7 +78,7 @@ def list_tasks(target: str, status: Status | None, limit: int, as_json: bool) ->
 @options.as_json
 def show(target: str, task_id: str, as_json: bool) -> None:
     """Show a task's steps, attempts, open question and outcome."""
-    from ferrule.runs.tasks.report import describe
+    from ferrule.runs.tasks.record import describe
 
     async def read(runtime: "Runtime") -> dict[str, Any]:
         store = await runtime.store()
@@ -194,7 +194,7 @@ async def _changes(store: Store, task_id: str | None) -> AsyncGenerator[Task, No
 
 
 def _summary(task: Task) -> dict[str, Any]:
-    from ferrule.runs.tasks.report import describe
+    from ferrule.runs.tasks.record import describe
 
     report = describe(task, {})
     result = (report["outcome"] or {}).get("result") or {}

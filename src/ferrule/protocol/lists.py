@@ -11,9 +11,10 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from ferrule.caller import Caller
 from ferrule.catalog import UI_EXTENSION, Entry, Resource, clean_text
 from ferrule.errors import ToolError
-from ferrule.protocol.access import Access, is_visible
-from ferrule.protocol.peer import TASKS_EXTENSION, RequestPeer
+from ferrule.protocol.request import ClientRequest
 from ferrule.runs import faults
+from ferrule.runs.access import Access, is_visible
+from ferrule.runs.faults import TASKS_EXTENSION
 from ferrule.runs.journal import digest
 from ferrule.settings import Settings
 
@@ -35,24 +36,24 @@ class Lists:
 
     def capabilities(self, *, modern: bool, notified: bool) -> dict[str, Any]:
         """`notified` is false for a 2025 client with no session, which no notification can reach."""
-        survey = self.access.survey
-        lists = survey.lists
+        summary = self.access.summary
+        lists = summary.lists
         present = {**lists, "resources": lists["resources"] or lists["resourceTemplates"]}
         capabilities: dict[str, Any] = {
             kind: {"listChanged": True} if self.changing and notified else {}
             for kind in ("tools", "prompts", "resources")
             if present[kind] or self.changing
         }
-        if survey.subscribable and notified:
+        if summary.subscribable and notified:
             capabilities["resources"]["subscribe"] = True
-        if survey.completes:
+        if summary.completes:
             capabilities["completions"] = {}
-        if survey.asks:
+        if summary.asks:
             capabilities["logging"] = {}
         extensions: dict[str, Any] = {}
-        if survey.task_tools and modern:
+        if summary.task_tools and modern:
             extensions[TASKS_EXTENSION] = {}
-        elif survey.task_tools:
+        elif summary.task_tools:
             capabilities["tasks"] = {"cancel": {}, "requests": {"tools": {"call": {}}}}
             # With neither a token nor a session, nothing says whose tasks to list.
             if notified or self.access.protected:
@@ -61,8 +62,8 @@ class Lists:
             extensions[UI_EXTENSION] = {}
         return {**capabilities, "extensions": extensions} if extensions else capabilities
 
-    async def discover(self, peer: RequestPeer) -> dict[str, Any]:
-        await self.access.caller(peer)
+    async def discover(self, peer: ClientRequest) -> dict[str, Any]:
+        await peer.caller()
         return {
             "supportedVersions": list(MODERN_PROTOCOL_VERSIONS),
             "capabilities": self.capabilities(modern=True, notified=True),
@@ -73,14 +74,14 @@ class Lists:
     def key(self, method: str, caller: Caller | None) -> Hashable | None:
         if (name := LISTS.get(method)) is None:
             return None
-        survey = self.access.survey
-        shown = bytes([is_visible(entry, caller) for entry in survey.filtered[name]])
-        return name, survey.revision, shown
+        summary = self.access.summary
+        shown = bytes([is_visible(entry, caller) for entry in summary.filtered[name]])
+        return name, summary.revision, shown
 
-    async def page(self, peer: RequestPeer) -> dict[str, Any]:
-        name, caller = LISTS[peer.request.method], await self.access.caller(peer)
-        survey = self.access.survey
-        entries = [entry for entry in survey.lists[name] if is_visible(entry, caller)]
+    async def page(self, peer: ClientRequest) -> dict[str, Any]:
+        name, caller = LISTS[peer.request.method], await peer.caller()
+        summary = self.access.summary
+        entries = [entry for entry in summary.lists[name] if is_visible(entry, caller)]
         start = 0
         if cursor := peer.params.get("cursor"):
             # The cursor names an entry, so it means the same on every replica and after other changes.
@@ -91,10 +92,10 @@ class Lists:
         result: dict[str, Any] = {name: [entry.listing(peer.modern) for entry in entries[start:end]]}
         if end < len(entries):
             result["nextCursor"] = _cursor(entries[end - 1])
-        return {**result, **self._hints(personal=bool(survey.filtered[name]))} if peer.modern else result
+        return {**result, **self._hints(personal=bool(summary.filtered[name]))} if peer.modern else result
 
-    async def complete(self, peer: RequestPeer) -> dict[str, Any]:
-        params, caller = peer.params, await self.access.caller(peer)
+    async def complete(self, peer: ClientRequest) -> dict[str, Any]:
+        params, caller = peer.params, await peer.caller()
         if (entry := self.access.completable(params["ref"], caller)) is None:
             raise MCPError(INVALID_PARAMS, "Unknown prompt or resource template.")
         self.access.authorize(entry, caller)

@@ -14,12 +14,12 @@ from ferrule.errors import StoreError
 from ferrule.protocol.calls import Calls
 from ferrule.protocol.exchange import current_caller
 from ferrule.protocol.lists import LISTS, Lists
-from ferrule.protocol.peer import Request, RequestPeer
+from ferrule.protocol.request import ClientRequest, Identify, Request
 from ferrule.protocol.streams import Streams
 from ferrule.runs import faults
 from ferrule.telemetry import Telemetry
 
-Handle = Callable[[RequestPeer], Awaitable[dict[str, Any]]]
+Handle = Callable[[ClientRequest], Awaitable[dict[str, Any]]]
 
 # The SDK's check of a `tools/call` result strips a 2025 task handle, so that crosses it in `_meta`.
 _CREATED = "ferrule/created-task"
@@ -33,12 +33,14 @@ class _TaskResult(BaseModel):
     model_config = ConfigDict(extra="allow", defer_build=True)
 
 
-def register(server: Server[Any], lists: Lists, calls: Calls, streams: Streams) -> None:
-    sessions, tasks, access = streams.sessions, calls.task_methods, calls.access
+def register(
+    server: Server[Any], lists: Lists, calls: Calls, streams: Streams, identify: Identify | None
+) -> None:
+    sessions, tasks, access = streams.sessions, streams.task_methods, calls.access
 
     def adapt(handle: Handle) -> Callable[[Request, Any], Awaitable[Any]]:
         async def handler(request: Request, _: Any) -> Any:
-            peer = RequestPeer(request, sessions)
+            peer = ClientRequest(request, sessions, identify)
             try:
                 result = await handle(peer)
             except MCPError:
@@ -52,7 +54,7 @@ def register(server: Server[Any], lists: Lists, calls: Calls, streams: Streams) 
 
         return handler
 
-    async def call_tool(peer: RequestPeer) -> dict[str, Any]:
+    async def call_tool(peer: ClientRequest) -> dict[str, Any]:
         if peer.modern or not calls.asks_for_2025_task(peer):
             return await calls.call_tool(peer)
         task = await calls.create_2025_task(peer)
@@ -84,7 +86,7 @@ def register(server: Server[Any], lists: Lists, calls: Calls, streams: Streams) 
     server.add_notification_handler(
         "notifications/initialized",
         _Unparsed,
-        lambda request, _: streams.serve_session(RequestPeer(request, sessions)),
+        lambda request, _: streams.serve_session(ClientRequest(request, sessions, identify)),
     )
     server.get_tool_input_schema = lambda name: (
         tool.header_schema if (tool := access.tool(name, current_caller.get())) else None
@@ -116,7 +118,7 @@ class Observed:
     async def __call__(self, ctx: Request, call_next: CallNext) -> Any:
         if ctx.request_id is None:
             return await call_next(ctx)
-        peer, catalog = RequestPeer(ctx, {}), self.calls.access.catalog
+        peer, catalog = ClientRequest(ctx, {}, None), self.calls.access.catalog
         # Only names that the server knows become labels: a client must not be able to add series.
         known = ctx.method == "initialize" or self.server.get_request_handler(ctx.method)
         name = method = ctx.method if known else "_OTHER"

@@ -15,14 +15,15 @@ from mcp_types import INVALID_PARAMS, INVALID_REQUEST, METHOD_NOT_FOUND
 
 from ferrule.caller import Caller
 from ferrule.errors import StoreError
-from ferrule.protocol.access import Access
 from ferrule.protocol.lists import Lists
-from ferrule.protocol.peer import RequestPeer, Session
-from ferrule.protocol.task_methods import TaskMethods, needs_tasks
+from ferrule.protocol.request import ClientRequest, Session
+from ferrule.protocol.task_methods import TaskMethods
 from ferrule.runs import faults
-from ferrule.runs.runner import resource_not_found
+from ferrule.runs.access import Access
+from ferrule.runs.faults import needs_tasks, resource_not_found
 from ferrule.runs.subscriptions import Listener
-from ferrule.runs.tasks.request import load_call
+from ferrule.runs.tasks.record import load_call
+from ferrule.runs.tasks.service import TaskService
 from ferrule.settings import Settings
 from ferrule.store import FINISHED, Event, Task
 from ferrule.store.events import EventBus, resource_event
@@ -39,6 +40,7 @@ class Streams:
     settings: Settings
     events: EventBus
     lists: Lists
+    tasks: TaskService
     task_methods: TaskMethods
     closing: asyncio.Event
     sessions: dict[str, Session] = dataclasses.field(default_factory=dict)
@@ -48,8 +50,8 @@ class Streams:
         for listener in self.open:
             listener.close()
 
-    async def listen(self, peer: RequestPeer) -> dict[str, Any]:
-        caller = await self.access.caller(peer)
+    async def listen(self, peer: ClientRequest) -> dict[str, Any]:
+        caller = await peer.caller()
         if len(self.open) >= (limit := self.settings.subscription_max_streams):
             raise faults.limit_reached(
                 f"This server has {limit} open streams (MCP_SUBSCRIPTION_MAX_STREAMS)."
@@ -76,7 +78,7 @@ class Streams:
             self.open.discard(listener)
         return {"_meta": meta}
 
-    async def serve_session(self, peer: RequestPeer) -> None:
+    async def serve_session(self, peer: ClientRequest) -> None:
         """Runs from `notifications/initialized` until the SDK ends the session, which cancels it."""
         key = peer.session_key
         if key is None or key in self.sessions:
@@ -96,8 +98,8 @@ class Streams:
             listener.close()
             del self.sessions[key]
 
-    async def subscribe(self, peer: RequestPeer) -> dict[str, Any]:
-        uri, caller, session = peer.params["uri"], await self.access.caller(peer), _session(peer)
+    async def subscribe(self, peer: ClientRequest) -> dict[str, Any]:
+        uri, caller, session = peer.params["uri"], await peer.caller(), _session(peer)
         if (found := self.access.resource(uri, caller)) is None:
             raise resource_not_found(uri, modern=False)
         self.access.authorize(found[0], caller)
@@ -109,18 +111,18 @@ class Streams:
         _subscribe(peer, session, topic, uri, caller)
         return {}
 
-    async def unsubscribe(self, peer: RequestPeer) -> dict[str, Any]:
+    async def unsubscribe(self, peer: ClientRequest) -> dict[str, Any]:
         session, topic = _session(peer), resource_event(peer.params["uri"])
         session.listener.discard(topic)
         session.expiries.pop(topic, None)
         return {}
 
-    async def set_level(self, peer: RequestPeer) -> dict[str, Any]:
+    async def set_level(self, peer: ClientRequest) -> dict[str, Any]:
         if session := peer.session:
             session.log_level = peer.params["level"]
         return {}
 
-    async def adopt(self, peer: RequestPeer, task: Task) -> None:
+    async def adopt(self, peer: ClientRequest, task: Task) -> None:
         """Have the session that made a task told of its changes."""
         if (session := peer.session) is None:
             return
@@ -133,7 +135,7 @@ class Streams:
             _subscribe(peer, session, Event("task", task.id), task.id, load_call(task.request).caller)
             session.listener.push(Event("task", task.id))
 
-    async def _accept(self, peer: RequestPeer, caller: Caller | None, listener: Listener) -> dict[str, Any]:
+    async def _accept(self, peer: ClientRequest, caller: Caller | None, listener: Listener) -> dict[str, Any]:
         wanted, access = peer.params["notifications"], self.access
         uris, task_ids = wanted.get("resourceSubscriptions") or [], wanted.get("taskIds") or []
         if not isinstance(task_ids, list) or not all(isinstance(task_id, str) for task_id in task_ids):
@@ -152,8 +154,8 @@ class Streams:
                 access.authorize(found[0], caller)
                 accepted.setdefault("resourceSubscriptions", []).append(uri)
                 topics[resource_event(uri)] = uri
-        for task_id in dict.fromkeys(task_ids) if access.survey.task_tools else ():
-            if (task := await access.tasks.find(task_id, caller)) and access.may_see(task, caller):
+        for task_id in dict.fromkeys(task_ids) if access.summary.task_tools else ():
+            if (task := await self.tasks.find(task_id, caller)) and self.tasks.may_see(task, caller):
                 accepted.setdefault("taskIds", []).append(task_id)
                 topics[Event("task", task_id)] = task_id
         if topics:
@@ -164,7 +166,7 @@ class Streams:
                 listener.push(topic)
         return accepted
 
-    async def _pump(self, peer: RequestPeer, listener: Listener, meta: Mapping[str, Any] | None) -> None:
+    async def _pump(self, peer: ClientRequest, listener: Listener, meta: Mapping[str, Any] | None) -> None:
         sent: dict[str, object] = {}
         while event := await listener.next():
             if (session := peer.session) and session.expiries.get(event, math.inf) < time.time():
@@ -186,10 +188,10 @@ class Streams:
             await peer.notify(method, params or None)
 
     async def _task_news(
-        self, peer: RequestPeer, listener: Listener, event: Event, sent: dict[str, object]
+        self, peer: ClientRequest, listener: Listener, event: Event, sent: dict[str, object]
     ) -> dict[str, Any] | None:
         try:
-            task = await (await self.access.tasks.store()).get_task(event.key)
+            task = await (await self.tasks.store()).get_task(event.key)
         except StoreError:
             await asyncio.sleep(_READ_AGAIN_SECONDS)
             listener.push(event)
@@ -216,7 +218,7 @@ class Streams:
             raise MCPError(INVALID_PARAMS, problem)
 
 
-def _subscribe(peer: RequestPeer, session: Session, topic: Event, name: str, caller: Caller | None) -> None:
+def _subscribe(peer: ClientRequest, session: Session, topic: Event, name: str, caller: Caller | None) -> None:
     session.listener.add(topic, name)
     # On HTTP the stream ends with its token, and the client opens another with a new one.
     if peer.exchange is None and caller is not None and caller.expires_at is not None:
@@ -229,7 +231,7 @@ def _drop(lifetime: asyncio.Timeout) -> None:
         lifetime.reschedule(0)
 
 
-def _session(peer: RequestPeer) -> Session:
+def _session(peer: ClientRequest) -> Session:
     if peer.session_key is None:
         problem = "Subscribing needs a session: use subscriptions/listen, or a server in era legacy."
         raise MCPError(METHOD_NOT_FOUND, problem)

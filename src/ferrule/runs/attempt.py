@@ -3,24 +3,16 @@
 import asyncio
 import contextlib
 import contextvars
-import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ferrule.errors import DefinitionError
-from ferrule.runs.branches import Branch, current_branch
-from ferrule.runs.dialogue import Question
-from ferrule.runs.journal import Run, digest
-from ferrule.runs.replay import Replay
-from ferrule.runs.signals import Crash, Detach, Pause, Stop
-from ferrule.runs.threads import Threads
-from ferrule.settings import Settings
-from ferrule.telemetry import Telemetry
+from ferrule.runs.journal import Record, Run, digest
+from ferrule.runs.outcomes import Cancel, Crash, Fault, Pause, Restart, Stop
+from ferrule.runs.questions import Question
+from ferrule.runs.replay import Replay, StepMismatch, let_others_run
 
-# Turns of the event loop in which sibling branches can reach their own question or step.
-_SETTLE_TURNS = 10
 # After this, a question waits only for the steps that are under way.
 _SETTLE_SECONDS = 1
 
@@ -28,139 +20,169 @@ current_step: contextvars.ContextVar[tuple["Attempt", str]] = contextvars.Contex
 """The attempt and idempotency key of the step that is running."""
 
 
-@dataclass(slots=True)
-class Workshop:
-    """What every attempt in a process shares."""
-
-    settings: Settings
-    threads: Threads
-    telemetry: Telemetry
-    after_step: Callable[[str], None]
-
-
 class Attempt:
-    def __init__(self, run: Run, workshop: Workshop) -> None:
+    """What the handler's task, its branches and their steps share. `stop` alone says whether they go on."""
+
+    def __init__(self, run: Run) -> None:
         self.run = run
-        self.workshop = workshop
         self.loop = asyncio.get_running_loop()
-        self.line: asyncio.Task[Any] | None = None
+        self.begin()
+
+    def begin(self, *, verified: bool = False) -> None:
+        """Start from the handler's top. `verified` says that the run has just matched all its records."""
+        self.task: asyncio.Task[Any] | None = None
         """The asyncio task of the handler itself. Any other is a branch."""
+        self.stop: Stop | None = None
+        self.started_at = self.loop.time()
         self.questions: dict[str, Question] = {}
-        self.stopped: Stop | None = None
-        self.over = False
-        """Nobody waits for the handler any more."""
-        self.cancelled = False
-        """The run will not be resumed."""
-        self.spoiled: Exception | None = None
-        """A fault that ends the call whatever the handler catches: going on could repeat or lose work."""
-        self.injected: set[int] = set()
-        """The ids of the context and the dependencies."""
+        self.injected: dict[int, Any] = {}
+        """The context and the dependencies, by id."""
+        self.transactions: list[Any] = []
+        """What the handler's per-call dependencies gave that can hold a transaction."""
         self.running: set[asyncio.Task[Any]] = set()
         self.steps_started = 0
         self.steps_recorded = 0
         self.failures: dict[str, str] = {}
-        """Records of steps that raised. They are written only if the handler goes past them."""
-        self._unwinding = False
-        self._settling: asyncio.Task[None] | None = None
+        """Entries for steps that raised. They are written only if the handler goes past them."""
+        self.uncommitted: list[tuple[Record, list[Any]]] = []
+        """Records that wait for transactions to end."""
+        self.probing: asyncio.Task[None] | None = None
+        self._verified = verified
+        self._replay: Replay | None = None
         self._asked: Counter[str] = Counter()
+        self._settling: asyncio.Task[None] | None = None
+        self._interrupted = False
 
-    @functools.cached_property
-    def _idle(self) -> asyncio.Event:
-        return asyncio.Event()
-
-    @functools.cached_property
+    @property
     def replay(self) -> Replay:
-        return Replay(self.run.steps)
+        """Made on first need, since most handlers take no step."""
+        if self._replay is None:
+            self._replay = Replay(self.run, self, verified=self._verified)
+        return self._replay
 
-    def rewind(self) -> None:
-        """The handler failed, and middleware may call it again: it then skips what is recorded."""
-        vars(self).pop("replay", None)
-        self.failures.clear()
-        self._asked.clear()
-        if branch := current_branch.get():
-            branch.rewind()
+    @property
+    def cancelled(self) -> bool:
+        """Whether the run will not be resumed."""
+        return isinstance(self.stop, Cancel)
+
+    def in_handler(self) -> bool:
+        """Whether the running asyncio task is the handler's own."""
+        return asyncio.current_task() is self.task
+
+    async def rewind(self) -> None:
+        """The handler failed. Middleware may call it again, and it then skips what is recorded."""
+        if self._replay is not None:
+            self._replay.abandon()
+            await self.drain()
+        self._replay = None
+        for collected in (self.failures, self.uncommitted, self.transactions, self._asked):
+            collected.clear()
+
+    def halt(self, reason: Stop) -> None:
+        """Let no further step or question start."""
+        if self.stop is None or reason.rank > self.stop.rank:
+            self.stop = reason
+        if self._replay is not None:
+            self._replay.close()
+
+    def interrupt(self, reason: Stop, *, steps: bool = False) -> None:
+        """Halt, and cancel the handler unless it is on its way out: its clean-up must be able to await.
+
+        The steps under way go on and are recorded, unless `steps` says to cancel them too.
+        """
+        self.halt(reason)
+        if not self._interrupted and self.task is not None:
+            self._interrupted = True
+            self.task.cancel()
+        if steps:
+            for step in self.running:
+                if not step.cancelling():
+                    step.cancel()
 
     @contextlib.contextmanager
-    def refusing(self) -> Iterator[None]:
+    def fatal(self) -> Iterator[None]:
+        """An exception in this block ends the call, whatever the handler catches."""
         try:
             yield
         except Exception as error:
-            self.spoiled = self.spoiled or error
-            self.halt(Stop("the call has failed"))
+            self.halt(Fault(error))
             raise
 
-    @property
-    def keeps_its_work(self) -> bool:
-        """Whether a handler that is being stopped has done something that the next attempt counts on."""
-        if self.cancelled or self.spoiled or isinstance(self.stopped, Crash):
-            return False
-        if isinstance(self.stopped, Pause | Detach):
-            return True
-        return self.steps_recorded > 0 and (self.stopped is not None or self.over)
+    def stalled(self, error: StepMismatch, *, certain: bool) -> None:
+        """The replay cannot go on."""
+        if self.questions:
+            # The records that are left may come after the answer.
+            self.halt(Pause())
+        elif certain:
+            self.halt(Fault(error))
+        else:
+            self.probing = asyncio.create_task(self._probe(error))
 
-    def halt(self, reason: Stop) -> None:
-        """Let no further step or question start. A pause gives way to any other reason."""
-        if self.stopped is None or isinstance(self.stopped, Pause):
-            self.stopped = reason
-
-    def interrupt(self) -> None:
-        """Cancel the handler, unless it is on its way out already: its clean-up must be able to await."""
-        if not self._unwinding and self.line is not None:
-            self._unwinding = True
-            self.line.cancel()
-
-    def track(self, work: asyncio.Task[Any]) -> None:
+    def track(self, step: asyncio.Task[Any]) -> None:
+        """Count a step as under way until its task ends."""
         self.steps_started += 1
-        self.running.add(work)
-        self._idle.clear()
-        work.add_done_callback(self._forget)
+        self.running.add(step)
+        step.add_done_callback(self._forget)
 
     async def drain(self) -> None:
         """Wait until the steps that are under way are recorded."""
         while self.running:
-            await self._idle.wait()
+            await asyncio.wait(self.running)
 
     async def write(self, entries: dict[str, str]) -> None:
-        if entries and self.run.keeper is not None:
-            await self.run.keeper.append(entries)
-        self.run.steps.update(entries)
+        """Add to the run's journal, in the store too if the run is kept there."""
+        if entries and self.run.writer is not None:
+            await self.run.writer.append(entries)
+        self.run.journal.update(entries)
 
     async def write_failures(self) -> None:
+        """Record the steps that raised, since the handler has gone past them."""
         failures, self.failures = self.failures, {}
         await self.write(failures)
 
+    async def write_committed(self, is_open: Callable[[Any], bool]) -> None:
+        """Record the steps whose transactions have ended."""
+        entries, waiting = {}, []
+        for record, transactions in self.uncommitted:
+            if any(map(is_open, transactions)):
+                waiting.append((record, transactions))
+            else:
+                entries.update(record.entry(revision=True))
+        self.uncommitted = waiting
+        await self.write(entries)
+
     async def checkpoint(self) -> None:
         """Raise if the attempt has been stopped."""
-        if self.stopped is None:
-            if self.over:
-                raise Stop("the call has ended")
+        if self.stop is None:
             return
-        if not isinstance(self.stopped, Crash):
+        if not isinstance(self.stop, Crash | Cancel):
             await self.drain()
-        if asyncio.current_task() is self.line:
-            self._unwinding = True
+        if self.in_handler():
+            self._interrupted = True
         else:
             # Cancelling the handler ends all its branches, each with one signal, and keeps `gather` from
             # returning the stop as a value. Only a branch that nothing awaits gets past this.
-            self.interrupt()
-            await _let_others_run()
-        raise self.stopped
+            self.interrupt(self.stop)
+            await let_others_run()
+        raise self.stop
 
     def identify(self, request: dict[str, Any], key: str | None) -> Question:
+        """A question is known by its content, and its turn among those that are alike."""
         self.refuse_inside_step("a question")
-        content = digest(request, key, (current_branch.get() or Branch()).path)
+        content = digest(request, key, "")
         id_ = digest(content, self._asked[content])
         self._asked[content] += 1
         return Question(key or f"q-{id_[:8]}", request, id_)
 
     async def pause_for(self, question: Question) -> NoReturn:
+        """Stop until the client has answered."""
         await self.checkpoint()
         if self.questions.setdefault(question.key, question) is not question:
             problem = "it is asked twice at once"
             raise DefinitionError(f"question {question.key!r}", problem, "Give each its own key")
-        await self.stop(Pause())
+        await self.stop_when_settled(Pause())
 
-    async def stop(self, reason: Stop) -> NoReturn:
+    async def stop_when_settled(self, reason: Stop) -> NoReturn:
         """End the attempt once its branches have gone as far as they can."""
         self.refuse_inside_step("a pause")
         if self._settling is None:
@@ -170,28 +192,28 @@ class Attempt:
         raise reason
 
     def refuse_inside_step(self, subject: str) -> None:
+        """Raise if the running code is a step of this attempt."""
         if current_step.get((None, ""))[0] is self:
             problem = "it is inside a step, which a re-run skips"
             raise DefinitionError(subject, problem, "Move it out of the step")
 
     async def _settle(self, reason: Stop) -> None:
         mark, deadline = None, self.loop.time() + _SETTLE_SECONDS
-        while self.stopped is None and mark != (mark := (self.steps_started, len(self.questions))):
+        while self.stop is None and mark != (mark := (self.steps_started, len(self.questions))):
             await self.drain()
-            await _let_others_run()
-            if self.loop.time() > deadline:
+            await let_others_run()
+            if self._replay is not None and await self._replay.wait_until_idle():
+                mark = None
+                await let_others_run()
+            if self.steps_started and self.loop.time() > deadline:
                 break
-        if self.stopped is None and not (self.over or (self.line and self.line.done())):
-            self.stopped = reason
+        if self.task is not None and not self.task.done():
+            self.halt(reason)
 
-    def _forget(self, work: asyncio.Task[Any]) -> None:
-        self.running.discard(work)
-        if not self.running:
-            self._idle.set()
-        if not work.cancelled() and isinstance(error := work.exception(), Stop):
+    async def _probe(self, error: StepMismatch) -> None:
+        self.halt(Restart() if await self.replay.probe() else Fault(error))
+
+    def _forget(self, step: asyncio.Task[Any]) -> None:
+        self.running.discard(step)
+        if not step.cancelled() and isinstance(error := step.exception(), Stop):
             self.halt(error)
-
-
-async def _let_others_run() -> None:
-    for _ in range(_SETTLE_TURNS):
-        await asyncio.sleep(0)

@@ -54,6 +54,7 @@ class Done(Coroutine[Any, Any, None]):
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:
+    """The event loop of this thread, if one is running."""
     try:
         return asyncio.get_running_loop()
     except RuntimeError:
@@ -61,12 +62,14 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
 
 
 def require_loop(name: str) -> None:
+    """Refuse a call from a thread."""
     if running_loop() is None:
         fix = "Make the handler an `async def`, and await it there, outside any step"
         raise DefinitionError(name, "it was called from a plain `def`", fix)
 
 
 def must_be_awaited(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Decorate a method of the context whose answer must not be used without `await`."""
     name = f"ctx.{method.__name__}"
 
     @functools.wraps(method)

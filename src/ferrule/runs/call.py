@@ -48,45 +48,68 @@ class ClientInfo:
     capabilities: Mapping[str, Any] = field(default_factory=dict)
 
 
-class Peer(Protocol):
+class Requester(Protocol):
     """The client, as a live request or a stored task shows it."""
 
     @property
-    def modern(self) -> bool: ...
+    def modern(self) -> bool:
+        """Whether it speaks a 2026 revision."""
 
     @property
-    def client(self) -> ClientInfo: ...
+    def client(self) -> ClientInfo:
+        """What it says about itself."""
 
     @property
-    def headers(self) -> Mapping[str, str]: ...
+    def headers(self) -> Mapping[str, str]:
+        """The HTTP headers of its request."""
 
     @property
-    def params(self) -> Mapping[str, Any]: ...
+    def params(self) -> Mapping[str, Any]:
+        """The parameters of its request."""
 
     @property
-    def trace(self) -> Trace: ...
+    def trace(self) -> Trace:
+        """The trace context that it sent."""
 
     @property
     def answerable(self) -> Mapping[str, Any]:
         """The client's capabilities, or none if a question has no way to reach it."""
 
-    async def progress(self, done: float, total: float | None, message: str | None) -> None: ...
+    async def progress(self, done: float, total: float | None, message: str | None) -> None:
+        """Tell it how far the work is."""
 
-    async def log(self, level: str, data: Any) -> None: ...
+    async def log(self, level: str, data: Any) -> None:
+        """Send it a log message, if it wants this level."""
+
+
+class OpenRequest(Requester, Protocol):
+    """A client whose request is still open."""
+
+    @property
+    def follows_tasks(self) -> bool:
+        """Whether it has declared the tasks extension."""
+
+    async def ask(self, question: Mapping[str, Any], timeout: float) -> Any:
+        """Put a question to a 2025 client and return its response, or raise `ToolError`."""
 
 
 @dataclass(slots=True)
 class Call:
+    """An entry, its arguments, and who asks for it."""
+
     entry: Tool | Resource | Prompt
     method: str
     name: str
     """The name of the tool or prompt, or the URI that was read."""
     arguments: Mapping[str, Any]
     caller: Caller | None
-    peer: Peer
+    requester: Requester
     task_id: str | None = None
     may_detach: bool = False
+    """Whether the client can follow a task, should the handler become one."""
     received_at: float = field(default_factory=time.monotonic)
+    depth: int = 0
+    """How many tools stand between the client and this one."""
     personal: bool = False
     """Whether the handler looked at who is calling, so that its result must not be shared."""
 

@@ -13,18 +13,20 @@ from mcp_types import (
     Root,
     SamplingMessage,
 )
+from pydantic_core import to_jsonable_python
 
 from ferrule.caller import Caller
 from ferrule.catalog import Injected, Tool, clean_text
 from ferrule.errors import Declined, DefinitionError
+from ferrule.runs import format_1
 from ferrule.runs.attempt import Attempt, current_step
 from ferrule.runs.awaiting import Done, must_be_awaited, require_loop, running_loop
 from ferrule.runs.call import Call, ClientInfo, Trace
-from ferrule.runs.dialogue import ANSWER_TYPES, lacking
 from ferrule.runs.faults import CannotAsk
 from ferrule.runs.forms import form_schema, read_form
-from ferrule.runs.signals import Detach, Stop
-from ferrule.runs.steps import Steps
+from ferrule.runs.outcomes import Detach, Stop
+from ferrule.runs.questions import ANSWER_TYPES, ASKED_AGAIN, MAX_TRIES, missing_capability
+from ferrule.runs.steps import StepRunner
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -43,7 +45,15 @@ _YES_OR_NO = {
 class Context(Injected):
     """A handler gets one by declaring a parameter of this type."""
 
-    def __init__(self, call: Call, attempt: Attempt) -> None:
+    def __init__(
+        self,
+        call: Call,
+        attempt: Attempt,
+        steps: StepRunner,
+        call_tool: Callable[[str, Mapping[str, Any]], Awaitable[Any]],
+    ) -> None:
+        self._steps = steps
+        self._call_tool = call_tool
         self._call = call
         self._attempt = attempt
         self.arguments: dict[str, Any] = dict(call.arguments)
@@ -69,27 +79,30 @@ class Context(Injected):
 
     @property
     def client(self) -> ClientInfo:
+        """What the client says about itself."""
         self._call.personal = True
-        return self._call.peer.client
+        return self._call.requester.client
 
     @property
     def headers(self) -> Mapping[str, str]:
         """The HTTP headers, in any letter case. Empty on stdio. A task keeps all but credentials."""
         self._call.personal = True
-        return self._call.peer.headers
+        return self._call.requester.headers
 
     @property
     def params(self) -> Mapping[str, Any]:
         """The request's parameters as sent, `_meta` included, and unchecked. Empty in a task."""
         self._call.personal = True
-        return self._call.peer.params
+        return self._call.requester.params
 
     @property
     def trace(self) -> Trace:
-        return self._call.peer.trace
+        """The W3C trace context that the client sent."""
+        return self._call.requester.trace
 
     @property
     def task_id(self) -> str | None:
+        """The id of the task that the handler runs as, if it does."""
         return self._call.task_id
 
     @property
@@ -105,7 +118,7 @@ class Context(Injected):
     @property
     def input_responses(self) -> dict[str, Any] | None:
         """The client's answers to the `InputRequiredResult` that the handler returned last."""
-        responses = self._attempt.run.dialogue.responses
+        responses = self._attempt.run.questions.responses
         return {
             key: ANSWER_TYPES[response["method"]].model_validate(response["result"])
             for key, response in responses.items()
@@ -114,7 +127,7 @@ class Context(Injected):
     @property
     def request_state(self) -> str | None:
         """The `request_state` of that result. It travelled sealed, so it can be trusted."""
-        return self._attempt.run.dialogue.state
+        return self._attempt.run.questions.state
 
     @property
     def idempotency_key(self) -> str:
@@ -141,7 +154,18 @@ class Context(Injected):
     ) -> Coroutine[Any, Any, Any]:
         """Call `fn` and record its result. When the handler runs again, return the record instead."""
         require_loop("ctx.step")
-        return Steps(self._attempt).take(name, fn, args, kwargs)
+        return self._steps.take(
+            self._attempt, self, self._call.entry.handler.function, name, fn, args, kwargs
+        )
+
+    @must_be_awaited
+    async def call_tool(self, name: str, arguments: Mapping[str, Any] | None = None) -> Any:
+        """Call another tool of this app as the same caller, through all its checks, and return its value.
+
+        Its steps and questions are part of this run. What it raises is raised here.
+        """
+        self._attempt.refuse_inside_step("ctx.call_tool")
+        return await self._call_tool(name, to_jsonable_python(arguments or {}, bytes_mode="base64"))
 
     @overload
     async def ask(self, model: type[T], message: str, *, key: str | None = None) -> T: ...
@@ -214,7 +238,7 @@ class Context(Injected):
                 'Declare task="optional", ask_first=True',
             )
         if self._call.may_detach:
-            await self._attempt.stop(Detach())
+            await self._attempt.stop_when_settled(Detach())
 
     def progress(
         self, done: float, total: float | None = None, message: str | None = None
@@ -222,16 +246,18 @@ class Context(Injected):
         """Say how far the work is. Await it; in a `def` that runs in a thread, just call it."""
         if not math.isfinite(done) or (total is not None and not math.isfinite(total)):
             raise ValueError("progress takes finite numbers")
-        return self._send(self._call.peer.progress(done, total, message and clean_text(message)))
+        return self._send(self._call.requester.progress(done, total, message and clean_text(message)))
 
     def log(self, level: LogLevel, data: Any) -> Coroutine[Any, Any, None]:
         """Send a log message to the client, if it wants this level. Use it like `progress`."""
-        return self._send(self._call.peer.log(level, clean_text(data) if isinstance(data, str) else data))
+        return self._send(
+            self._call.requester.log(level, clean_text(data) if isinstance(data, str) else data)
+        )
 
     def _send(self, sending: Coroutine[Any, Any, None]) -> Coroutine[Any, Any, None]:
         if running_loop() is self._attempt.loop:
             return sending
-        if not self._attempt.over:
+        if self._attempt.stop is None:
             asyncio.run_coroutine_threadsafe(sending, self._attempt.loop).result()
             return Done()
         sending.close()
@@ -254,18 +280,36 @@ class Context(Injected):
         self, request: dict[str, Any], read: Callable[[Any], T], key: str | None, fallback: T
     ) -> T:
         self._call.personal = True
-        question = self._attempt.identify(request, key)
-        answers = self._attempt.run.dialogue.answers
-        if question.id in answers:
+        attempt, log = self._attempt, self._attempt.run.questions
+        question = attempt.identify(request, key)
+        id_ = question.id or ""
+        if attempt.run.format == 1 and id_ not in log.answers and not attempt.in_handler():
+            id_ = format_1.answer_in_branch(request, key, log.answers) or id_
+        if id_ in log.answers:
+            if attempt.run.journal and id_ in log.positions:
+                await attempt.replay.wait_for_position(log.positions[id_])
+                await attempt.checkpoint()
             try:
-                return read(answers[question.id])
-            except ValueError:
-                del answers[question.id]
-        if required := lacking(request, self._call.peer.answerable):
+                return read(log.answers[id_])
+            except ValueError as error:
+                log.reject(id_, str(error))
+        if reasons := log.rejections.get(id_):
+            if len(reasons) >= MAX_TRIES:
+                raise NoValidAnswer(reasons[-1])
+            question = question._replace(request=_with_reason(request, reasons[-1]))
+        if required := missing_capability(request, self._call.requester.answerable):
             if fallback is _NO_FALLBACK:
                 raise CannotAsk(required)
             return fallback
-        return await self._attempt.pause_for(question)
+        return await attempt.pause_for(question)
+
+
+class NoValidAnswer(Declined):
+    """The client's answers did not fit, as often as a question is put. That counts as a dismissal."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__("cancel")
+        self.args = (f"The question was put {MAX_TRIES} times, and no answer was valid: {reason}.",)
 
 
 Next = Callable[[Context], Awaitable[Any]]
@@ -278,5 +322,13 @@ def _form(message: str, schema: Mapping[str, Any]) -> dict[str, Any]:
 
 def _read_yes_or_no(content: Any) -> bool:
     if not isinstance(answer := (content or {}).get("confirm"), bool):
-        raise ValueError("neither yes nor no")
+        raise ValueError("it is neither yes nor no")
     return answer
+
+
+def _with_reason(request: dict[str, Any], reason: str) -> dict[str, Any]:
+    params = request["params"]
+    if "message" not in params:
+        return request
+    message = f"{params['message']}{ASKED_AGAIN}{clean_text(reason)}."
+    return {**request, "params": {**params, "message": message}}

@@ -1,4 +1,4 @@
-"""The JSON-RPC errors that are ours, and the record of a fault whose detail stays in the log."""
+"""What a client is told when something goes wrong. Detail that may be secret goes only to the log."""
 
 import logging
 import secrets
@@ -12,6 +12,13 @@ from ferrule.errors import FORBIDDEN, LIMIT_REACHED, StoreError, StoreUnavailabl
 
 logger = logging.getLogger("ferrule.runs")
 
+TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
+
+# 2025 revisions have a code of their own for this.
+_RESOURCE_NOT_FOUND = -32002
+_PORTED_FROM = ("mcp", "fastmcp")
+_PORTED_ERRORS = ("ToolError", "ResourceError", "PromptError")
+
 
 class CannotAsk(ToolError):
     """The client has not declared that it can answer this kind of question."""
@@ -23,32 +30,49 @@ class CannotAsk(ToolError):
         self.required = required
 
 
+def is_for_the_model(error: BaseException) -> bool:
+    """Whether an exception's text is meant to be shown: ours, or its namesake in the SDK or FastMCP."""
+    return isinstance(error, ToolError) or any(
+        kind.__name__ in _PORTED_ERRORS and kind.__module__.partition(".")[0] in _PORTED_FROM
+        for kind in type(error).__mro__
+    )
+
+
 def missing_capability(message: str, required: dict[str, Any]) -> MCPError:
+    """For a request that needs what its client has not declared."""
     return MCPError(MISSING_REQUIRED_CLIENT_CAPABILITY, message, {"requiredCapabilities": required})
 
 
+def needs_tasks(message: str) -> MCPError:
+    """For a 2026 client that has not declared the tasks extension."""
+    return missing_capability(
+        f"{message} Declare the extension {TASKS_EXTENSION}.", {"extensions": {TASKS_EXTENSION: {}}}
+    )
+
+
 def forbidden(message: str, scopes: Collection[str]) -> MCPError:
+    """For a caller who lacks one of these scopes."""
     return MCPError(FORBIDDEN, message, {"requiredScopes": sorted(scopes)})
 
 
 def limit_reached(message: str) -> MCPError:
+    """For a request that may work once there is room."""
     return retryable(message, LIMIT_REACHED)
 
 
 def retryable(message: str, code: int = INTERNAL_ERROR) -> MCPError:
+    """For a request that is safe to send again."""
     return MCPError(code, message, {"retryable": True})
 
 
-def crashed() -> MCPError:
-    return retryable("The replica crashed. Send the request again.")
-
-
 def is_retryable(error: MCPError) -> bool:
+    """Whether `retryable` made this error."""
     return isinstance(error.data, dict) and error.data.get("retryable") is True
 
 
-def invalid_state(problem: str) -> MCPError:
-    return MCPError(INVALID_PARAMS, f"Invalid requestState: {problem}", {"reason": "invalid_request_state"})
+def resource_not_found(uri: str, modern: bool, message: str = "Resource not found") -> MCPError:
+    """With the code of the client's era."""
+    return MCPError(INVALID_PARAMS if modern else _RESOURCE_NOT_FOUND, message, {"uri": uri})
 
 
 def store_failed(error: StoreError) -> MCPError:
@@ -73,8 +97,10 @@ def report(subject: str, error: BaseException, *, traceback: bool = True) -> str
 
 
 def tool_error(text: str) -> dict[str, Any]:
+    """A tool's result that tells the model of an error."""
     return {"content": [{"type": "text", "text": text}], "isError": True}
 
 
 def internal(subject: str, error: BaseException) -> MCPError:
+    """Log a fault, and return an error that holds only its reference."""
     return MCPError(INTERNAL_ERROR, f"Internal error. Reference: {report(subject, error)}.")

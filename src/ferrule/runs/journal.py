@@ -1,41 +1,112 @@
 """A run: one call over all its attempts, and what it has recorded."""
 
-import dataclasses
 import hashlib
 import json
 import secrets
 from collections.abc import Mapping
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
-from ferrule.runs.dialogue import Dialogue
+from ferrule.runs.questions import QuestionLog
 
-STEP = "step:"
+FORMAT = 2
+
+_STEP = "step:"
+_NOTE = "note:"
 
 
-class Keeper(Protocol):
+class JournalWriter(Protocol):
     """Writes a journal to the store. Its methods raise `Stop` when the run must not go on."""
 
-    async def confirm(self) -> None: ...
+    async def confirm(self) -> None:
+        """Return only if this process still holds the run."""
 
-    async def append(self, entries: Mapping[str, str]) -> None: ...
+    async def append(self, entries: Mapping[str, str]) -> None:
+        """Return once the entries are durable."""
 
 
-@dataclasses.dataclass(slots=True)
+class Record(NamedTuple):
+    """How one step ended, and what tells it from the others."""
+
+    key: str
+    name: str
+    order: int
+    """Records go back to the handler in this order."""
+    arguments: Mapping[str, str] | None = None
+    """A digest for each argument. None in format 1, where the key holds one digest of them all."""
+    changed: tuple[str, ...] = ()
+    """Captured variables that the step itself changed. They are its state, not its arguments."""
+    fingerprint: str = ""
+    """A digest of the attributes of arguments that cannot be compared."""
+    in_handler: bool = False
+    """Whether the handler's own asyncio task took the step, and not one of its branches."""
+    alone: bool = False
+    """Whether nothing else was under way beside it."""
+    lead_time: float = 0
+    """Seconds that its branch spent outside steps before it."""
+    seconds: float = 0
+    value: Any = None
+    error: Any = None
+    cut_off: bool = False
+    """The handler gave up waiting for it, and went on."""
+    uncommitted: bool = False
+    """It left a transaction open, so this only holds its place. A revision has its value."""
+
+    def entry(self, *, revision: bool = False) -> dict[str, str]:
+        """The journal entry. The first value under a key stays, so a later one goes in as a `revision`."""
+        defaults = self._field_defaults
+        fields = {name: part for name, part in self._asdict().items() if part is not defaults.get(name)}
+        key = fields.pop("key")
+        return {note_key(key, "revision") if revision else key: json.dumps(fields, separators=(",", ":"))}
+
+
+@dataclass(slots=True)
 class Run:
     """One call over all its attempts."""
 
-    id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(16))
-    steps: dict[str, str] = dataclasses.field(default_factory=dict)
-    dialogue: Dialogue = dataclasses.field(default_factory=Dialogue)
-    keeper: Keeper | None = None
+    id: str = field(default_factory=lambda: secrets.token_hex(16))
+    journal: dict[str, str] = field(default_factory=dict)
+    questions: QuestionLog = field(default_factory=QuestionLog)
+    writer: JournalWriter | None = None
     """None while only this process knows of the run: nobody else could resume it."""
-    trace: dict[str, str] = dataclasses.field(default_factory=dict)
+    trace: dict[str, str] = field(default_factory=dict)
     """The trace that its first round belonged to."""
+    format: int = FORMAT
+    """The format in which it began."""
 
 
-def steps_in(journal: Mapping[str, str]) -> dict[str, str]:
-    return {key: value for key, value in journal.items() if key.startswith(STEP)}
+def step_key(identity: str, turn: int) -> str:
+    """The journal key of a step."""
+    return f"{_STEP}{identity}:{turn}"
+
+
+def note_key(step: str, label: str) -> str:
+    """The journal key of a further fact about a step."""
+    return f"{_NOTE}{step}:{label}"
+
+
+def step_entries(journal: Mapping[str, str]) -> dict[str, str]:
+    """The part of a stored journal that steps wrote."""
+    return {key: value for key, value in journal.items() if key.startswith((_STEP, _NOTE))}
+
+
+def read_records(journal: Mapping[str, str]) -> list[Record]:
+    """The latest version of each record, in order."""
+    records = []
+    for index, key in enumerate(key for key in journal if key.startswith(_STEP)):
+        fields = json.loads(journal.get(note_key(key, "revision")) or journal[key])
+        if "order" not in fields:
+            # Format 1. The value stays JSON text, which only the step's return annotation can read.
+            fields = {
+                "order": index,
+                "in_handler": not fields["branch"],
+                "value": fields["result"],
+                **{name: fields[name] for name in ("name", "error", "cut_off")},
+            }
+        records.append(Record(key, **fields))
+    return sorted(records, key=lambda record: record.order)
 
 
 def digest(*parts: Any) -> str:
+    """128 bits that stand for JSON values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]

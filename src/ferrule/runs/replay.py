@@ -1,126 +1,320 @@
-"""Which record belongs to which call of `ctx.step`.
+"""Matches the steps of one attempt to the records of earlier ones.
 
-A step has a signature, from its name and arguments, and a seat: its branch, its name, and how many steps
-of that name came before in the branch. When both match a record, all is as it was. The rest of this file
-decides what it means when only one does.
+A step gets the record with its name, its arguments and its turn among steps that are alike. Records go
+back in the order in which they were made, so concurrent branches interleave as they did before. A step
+with no record waits until every record has been claimed; if that does not happen, the run fails.
 """
 
-import json
-from collections import Counter
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import asyncio
+import contextlib
+import heapq
+import itertools
+import math
+from collections import Counter, OrderedDict, deque
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
-from ferrule.errors import DefinitionError
-from ferrule.runs.branches import Branch, in_loop
-from ferrule.runs.journal import STEP, digest
-from ferrule.runs.signatures import Signature
+from ferrule.errors import ToolError
+from ferrule.runs import format_1
+from ferrule.runs.journal import Record, Run, read_records, step_key
+from ferrule.runs.step_identity import StepIdentity, identity_of
 
-Seat = tuple[str, str, int]
+ORDER_SECONDS = 1.0
+"""How much later than before a branch may reach its step, before records go back in any order."""
+CLAIM_SECONDS = 3.0
+"""How much later than before it may reach it, before its record counts as left over."""
 
-
-class Record(NamedTuple):
-    branch: str
-    name: str
-    position: int
-    result: str = "[null]"
-    error: dict[str, Any] | None = None
-    cut_off: bool = False
-    """The handler gave up waiting for it, and went on."""
-
-    def dump(self) -> str:
-        return json.dumps(self._asdict(), separators=(",", ":"))
-
-    @classmethod
-    def load(cls, text: str) -> "Record":
-        return cls(**json.loads(text))
+_LOOP_TURNS = 10
 
 
-class Place(NamedTuple):
+class StepMismatch(ToolError):
+    """A run does not take the steps that it recorded. The text holds names, and no values."""
+
+
+class Observer(Protocol):
+    """The attempt, as a replay needs it."""
+
+    def in_handler(self) -> bool:
+        """Whether the running asyncio task is the handler's own."""
+
+    def stalled(self, error: StepMismatch, *, certain: bool) -> None:
+        """Nothing claims the records that are left. If not `certain`, blocked branches may be the cause."""
+
+
+@dataclass(slots=True)
+class Place:
+    """Where one step stands in its run."""
+
+    identity: StepIdentity
     key: str
-    seat: Seat
-    signature: Signature
-    identity: str
-    """What stays the same if the step is cut off or fails, and is tried again."""
+    seed: str
+    """What its idempotency key is made from."""
+    record: Record | None
+
+
+@dataclass(order=True, slots=True)
+class _Waiter:
+    order: float
+    arrival: int
+    released: asyncio.Future[None] = field(compare=False)
+    place: Place | None = field(compare=False)
+    """None for an answer."""
+    in_handler: bool = field(compare=False)
 
 
 class Replay:
-    """Walks one attempt through the steps that earlier attempts recorded."""
+    """The records of a run, and the steps and answers that wait for their turn."""
 
-    def __init__(self, steps: Mapping[str, str]) -> None:
-        self._records = {key: Record.load(text) for key, text in steps.items()}
-        self._seated: dict[Seat, str] = {}
-        self._unclaimed: dict[str, dict[str, None]] = {}
-        for key, record in self._records.items():
-            self._seated[record.branch, record.name, record.position] = key
-            self._unclaimed.setdefault(_digest_in(key), {})[key] = None
-        self._positions: Counter[tuple[str, str]] = Counter()
-        self._numbers: Counter[str] = Counter()
-        self._assumed: set[tuple[str, str]] = set()
-        self._unfinished: dict[tuple[str, str], Place] = {}
+    def __init__(self, run: Run, observer: Observer, *, verified: bool = False) -> None:
+        """`verified` says that an attempt just before this one claimed every record."""
+        records = read_records(run.journal)
+        self.next_order = records[-1].order + 1 if records else 0
+        self.abandoned = False
+        self._observer = observer
+        self._journal = run.journal
+        self._ignored = {label for record in records for label in record.changed}
+        self._unclaimed = OrderedDict((record.key, record) for record in records)
+        self._unreturned = self._unclaimed.copy()
+        self._by_turn: dict[tuple[str, int], Record] = {}
+        self._by_fingerprint: dict[tuple[str, str], deque[tuple[int, Record]]] = {}
+        for record in records:
+            self._index(record)
+        self._turns: Counter[str] = Counter()
+        self._taken: set[tuple[str, int]] = set()
+        self._guessed: set[tuple[str, str]] = set()
+        self._failed: dict[tuple[Any, ...], Place] = {}
+        self._format_1 = format_1.StepKeys() if run.format == 1 else None
+        self._namesakes = Counter(record.name for record in records)
 
-    def locate(self, name: str, signature: Signature, branch: Branch) -> tuple[Place, Record | None]:
-        series = branch.path, name
-        seat = (*series, self._positions[series])
-        self._positions[series] += 1
-        looping = in_loop()
-        first = not (looping or branch.one_of_many or seat[2])
-        lone = first and (*series, 1) not in self._seated
-        if series in self._assumed:
-            raise _changed(name)
-        key = self._find(seat, signature, branch, looping=looping, lone=lone)
-        if key is None:
-            key = self._new_key(signature)
-        else:
-            del self._unclaimed[_digest_in(key)][key]
+        self._verified = verified
+        self._in_order = not verified
+        self._probing = False
+        self._waiters: list[_Waiter] = []
+        self._arrivals = itertools.count()
+        self._changed = asyncio.Event()
+        self._releasing: asyncio.Task[None] | None = None
 
-        earlier = self._unfinished.pop((branch.path, signature.digest), None)
-        if earlier is not None and earlier.signature.is_same_call(signature):
-            identity = earlier.identity
-        else:
-            # This must not depend on what is recorded, which differs from one run to the next.
-            identity = key if signature.telling and not first else digest(seat)
-        return Place(key, seat, signature, identity), self._records.get(key)
+    @property
+    def position(self) -> int:
+        """The order of the first record that the handler has not reached."""
+        return next((record.order for record in self._unclaimed.values()), self.next_order)
+
+    def claim(self, identity: StepIdentity, injected: Container[int]) -> Place:
+        """Give a step its place, with its record if it has one."""
+        alike = identity_of(identity.name, identity.arguments, self._ignored)
+        turn, record = self._find(alike, identity)
+        self._taken.add((alike, turn))
+        key = seed = step_key(alike, turn)
+        if self._format_1 is not None:
+            in_handler = self._observer.in_handler()
+            old_key, seed = self._format_1.next(identity.name, identity.call, injected, in_handler=in_handler)
+            record = record or self._unclaimed.get(old_key)
+        if record is not None:
+            key = record.key
+            self._unclaimed.pop(key, None)
+            self._changed.set()
+        while record is None and key in self._journal:
+            key = step_key(alike, turn := turn + 1)
+        if self._failed and (earlier := self._failed.pop(self._same_call(identity), None)):
+            seed = earlier.seed
+        return Place(identity, key, seed, record)
+
+    def add(self, place: Place, record: Record) -> None:
+        """Note the record that a step has just made."""
+        place.record = record
+        self._ignored.update(record.changed)
+        if record.order == self.next_order:
+            self.next_order += 1
+            self._unreturned[record.key] = record._replace(lead_time=math.inf)
 
     def failed(self, place: Place) -> None:
-        """It may have had its effect all the same, so a retry gets its idempotency key."""
-        self._unfinished[place.seat[0], place.signature.digest] = place
+        """The step may have had its effect all the same, so the same call again gets its idempotency key."""
+        self._failed[self._same_call(place.identity)] = place
 
-    def _find(
-        self, seat: Seat, signature: Signature, branch: Branch, *, looping: bool, lone: bool
-    ) -> str | None:
-        alike, sitting = self._unclaimed.get(signature.digest, {}), self._seated.get(seat)
-        if sitting in alike:
-            return sitting
-        # Workers that share a queue take their items in another order each time.
-        pooled = looping and bool(branch.path)
-        reordered = signature.telling and (pooled or sitting is not None)
-        # A record whose branch this code does not make was left by an earlier version of the handler.
-        if key := next((k for k in alike if reordered or self._records[k].branch not in branch.family), None):
-            return key
-        if sitting is None or pooled or sitting not in self._unclaimed[_digest_in(sitting)]:
-            return None
-        # A step that stands alone is the same step, even if an argument such as a timestamp differs. In a
-        # loop, other arguments may mean other work, and neither skipping it nor running it is safe.
-        if not lone:
-            raise _changed(seat[1])
-        self._assumed.add(seat[:2])
-        return sitting
+    def returned(self, place: Place) -> None:
+        """The handler has the step's record, or has stopped waiting for it."""
+        if self._unreturned.pop(place.key, None):
+            self._changed.set()
 
-    def _new_key(self, signature: Signature) -> str:
-        while True:
-            key = f"{STEP}{signature.digest}:{self._numbers[signature.digest]}"
-            self._numbers[signature.digest] += 1
-            if key not in self._records:
-                return key
+    async def wait_for_turn(self, place: Place) -> None:
+        """Return when the step's record is the next or, if it has none, when no record is left."""
+        record = place.record
+        if self.abandoned:
+            raise asyncio.CancelledError
+        if record is None:
+            if self._unclaimed and not self._verified:
+                await self._wait(math.inf, place)
+        elif self._waiters or not record.alone or next(iter(self._unreturned), None) != record.key:
+            await self._wait(record.order, place)
+
+    async def wait_for_position(self, position: int) -> None:
+        """Return once the records that came before an answer have gone back."""
+        await self._wait(position - 0.5, None)
+
+    async def wait_until_idle(self) -> bool:
+        """Return once nothing waits for its turn, and say whether anything did."""
+        if self._releasing is None or self._releasing.done():
+            return False
+        await asyncio.wait([self._releasing])
+        return True
+
+    async def probe(self) -> bool:
+        """Cancel the steps with no record, and say whether every record is then claimed.
+
+        Such a step may hold a semaphore that a recorded one waits for, if they queued in another order.
+        """
+        self._probing = True
+        for waiter in self._waiters:
+            waiter.released.cancel()
+        while self._unclaimed:
+            if not await self._changes_within(CLAIM_SECONDS):
+                return False
+        return True
+
+    def abandon(self) -> None:
+        """The handler has failed. End each branch that it left behind when that reaches a step."""
+        self.abandoned = True
+        for waiter in self._waiters:
+            waiter.released.cancel()
+        self.close()
+
+    def close(self) -> None:
+        """Let every waiter go on, to find that the attempt has stopped."""
+        self._verified, self._in_order = True, False
+        while self._waiters:
+            self._release()
+        self._changed.set()
+
+    def _index(self, record: Record) -> None:
+        if record.arguments is None:
+            return
+        alike = identity_of(record.name, record.arguments, self._ignored)
+        turn = int(record.key.rpartition(":")[2])
+        while (alike, turn) in self._by_turn:
+            turn += 1
+        self._by_turn[alike, turn] = record
+        if record.fingerprint:
+            self._by_fingerprint.setdefault((alike, record.fingerprint), deque()).append((turn, record))
+
+    def _find(self, alike: str, identity: StepIdentity) -> tuple[int, Record | None]:
+        while (alike, self._turns[alike]) in self._taken:
+            self._turns[alike] += 1
+        turn = self._turns[alike]
+        record = self._by_turn.get((alike, turn))
+        if record is not None and record.fingerprint == identity.fingerprint:
+            return turn, record
+        # Steps that differ only in objects that cannot be compared may have come in another order.
+        same_attributes = self._by_fingerprint.get((alike, identity.fingerprint))
+        while same_attributes:
+            other_turn, other = same_attributes.popleft()
+            if other.key in self._unclaimed:
+                return other_turn, other
+        if (alike, identity.fingerprint) in self._guessed:
+            raise StepMismatch(
+                f"Step {identity.name!r} is told from others of its name only by an object that cannot be "
+                "compared, and they came in another order than before. Pass the object's id as well."
+            )
+        if record is not None:
+            self._guessed.add((alike, record.fingerprint))
+        return turn, record
+
+    def _same_call(self, identity: StepIdentity) -> tuple[Any, ...]:
+        fn = identity.call.func
+        return (
+            identity_of(identity.name, identity.arguments, self._ignored),
+            *map(id, (getattr(fn, "__self__", None), *identity.objects)),
+        )
+
+    async def _wait(self, order: float, place: Place | None) -> None:
+        if self._probing:
+            if place is not None and place.record is None:
+                raise asyncio.CancelledError
+            return
+        released = asyncio.get_running_loop().create_future()
+        waiter = _Waiter(order, next(self._arrivals), released, place, self._observer.in_handler())
+        heapq.heappush(self._waiters, waiter)
+        self._changed.set()
+        if self._releasing is None or self._releasing.done():
+            self._releasing = asyncio.create_task(self._release_in_order())
+        await released
+
+    async def _release_in_order(self) -> None:
+        while self._waiters:
+            # What one record sets off must get as far as it can before the next goes back.
+            await let_others_run()
+            while self._waiters and self._waiters[0].released.done():
+                heapq.heappop(self._waiters)
+            if not self._waiters:
+                return
+            first = self._waiters[0]
+            if first.place is not None and first.place.record is not None:
+                await self._release_record(first)
+            elif self._verified or self.position > min(first.order, self.next_order - 1):
+                self._release()
+                while first.place and self._waiters:
+                    self._release()
+            elif not await self._await_claims(first):
+                return
+
+    async def _release_record(self, first: _Waiter) -> None:
+        earlier = next(iter(self._unreturned.values()), None)
+        if earlier is None or earlier.order >= first.order or not self._in_order:
+            self._release()
+        elif not await self._changes_within(ORDER_SECONDS + earlier.lead_time * 1.5):
+            self._in_order = False
+
+    async def _await_claims(self, first: _Waiter) -> bool:
+        """Wait for the records before a new step or an answer. False if the replay has stalled."""
+        missing = next(iter(self._unclaimed.values()))
+        certain = first.in_handler and missing.in_handler
+        if not certain and await self._changes_within(CLAIM_SECONDS + missing.lead_time * 1.5):
+            return True
+        if missing.arguments is None and self._settle_format_1(missing):
+            return True
+        self._observer.stalled(self._mismatch(missing), certain=certain)
+        return False
+
+    def _settle_format_1(self, missing: Record) -> bool:
+        """Format 1 passed over records that no step claimed, and gave a lone step its record by name."""
+        blocked = [w for w in self._waiters if w.place and w.place.identity.name == missing.name]
+        if blocked and (len(blocked) > 1 or self._namesakes[missing.name] > 1):
+            return False
+        del self._unclaimed[missing.key], self._unreturned[missing.key]
+        if blocked and (place := blocked[0].place):
+            place.key, place.record = missing.key, missing
+            blocked[0].released.set_result(None)
+        return True
+
+    def _mismatch(self, missing: Record) -> StepMismatch:
+        places = [waiter.place for waiter in sorted(self._waiters) if waiter.place]
+        steps = [place.identity for place in places if place.record is None]
+        problem = f"Step {missing.name!r} is recorded, but this run " + (
+            f"takes step {steps[0].name!r} without it" if steps else "does not take it"
+        )
+        if step := next((step for step in steps if step.name == missing.name), None):
+            recorded = missing.arguments
+            what = "" if recorded is None else step.describe_difference(recorded, self._ignored)
+            problem = f"The arguments of step {step.name!r} differ from its record's{what and f': {what}'}"
+        return StepMismatch(
+            f"{problem}. The call was stopped before any new step. A handler must take the same steps on "
+            "every run: read the clock, random values and what a loop runs over inside a step."
+        )
+
+    def _release(self) -> None:
+        released = heapq.heappop(self._waiters).released
+        if not released.done():
+            released.set_result(None)
+
+    async def _changes_within(self, seconds: float) -> bool:
+        self._changed.clear()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None if math.isinf(seconds) else seconds):
+                await self._changed.wait()
+        return self._changed.is_set()
 
 
-def _digest_in(key: str) -> str:
-    return key.split(":")[1]
-
-
-def _changed(name: str) -> DefinitionError:
-    return DefinitionError(
-        f"step {name!r}",
-        "its arguments differ from those of the last run",
-        "Get what a loop runs over from a step, and read the clock and random values inside the step",
-    )
+async def let_others_run() -> None:
+    """Give other tasks the turns of the event loop that a result needs to pass through a few `gather`s."""
+    for _ in range(_LOOP_TURNS):
+        await asyncio.sleep(0)

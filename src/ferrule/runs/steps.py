@@ -1,47 +1,79 @@
 """Runs a step and records it, or returns what an earlier attempt recorded."""
 
 import asyncio
-import dataclasses
+import contextlib
+import contextvars
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from ferrule.catalog.handler import is_async
+from pydantic_core import to_json
+
+from ferrule.catalog import clean_text
+from ferrule.catalog.handler import Dependency, Handler, is_async
 from ferrule.errors import DefinitionError, ToolError
-from ferrule.runs import step_results
+from ferrule.runs import format_1, step_values
 from ferrule.runs.attempt import Attempt, current_step
-from ferrule.runs.branches import Branch, current_branch
-from ferrule.runs.journal import digest
-from ferrule.runs.replay import Place, Record
-from ferrule.runs.signals import Crash, Stop
-from ferrule.runs.signatures import sign
-from ferrule.runs.step_results import StepResult
+from ferrule.runs.dependencies import Dependencies
+from ferrule.runs.journal import Record, digest
+from ferrule.runs.outcomes import Crash, Stop
+from ferrule.runs.replay import Place, Replay
+from ferrule.runs.step_identity import StepIdentity
+from ferrule.runs.step_types import Classes, Unrecordable, classes_in, return_type
+from ferrule.runs.threads import Threads
+from ferrule.runs.transactions import is_open, transactions_in
+from ferrule.settings import Settings
+from ferrule.telemetry import Telemetry
 
-_CUT_OFF_SECONDS = 0.25
+_last_step_ended: contextvars.ContextVar[float] = contextvars.ContextVar("ferrule.last_step_ended")
+_cleaning_up: contextvars.ContextVar[bool] = contextvars.ContextVar("ferrule.cleaning_up", default=False)
 
 
-@dataclasses.dataclass(slots=True)
+@dataclass(slots=True)
 class _Step:
-    name: str
-    fn: functools.partial[Any]
-    result: StepResult
+    attempt: Attempt
+    replay: Replay
     place: Place
-    interruptible: bool = True
-    """False while it is in a thread, which cannot be stopped, and once it has a result to write."""
-    finished: bool = False
+    context: Any
+    declared: Any
+    classes: Classes
+    in_handler: bool
+    lead_time: float
+    started_at: float = 0
+    steps_before: int | None = None
+    """How many steps had started with this one, if no other was under way then."""
+    in_thread: bool = False
+    """A thread cannot be stopped."""
+    record: Record | None = None
+    """How it ended in this attempt. The first way that a step ends is the one that the handler saw."""
+    raised: BaseException | None = None
 
 
-class Steps:
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
+@dataclass
+class StepRunner:
+    """Takes the steps of every attempt in a process."""
+
+    settings: Settings
+    threads: Threads
+    dependencies: Dependencies
+    telemetry: Telemetry
+    after_step: Callable[[str], None]
 
     def take(
-        self, name: str, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+        self,
+        attempt: Attempt,
+        context: Any,
+        handler: Callable[..., Any],
+        name: str,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
     ) -> Coroutine[Any, Any, Any]:
-        # Not a coroutine function: a step takes its place when it is written, not when it is scheduled.
-        attempt = self._attempt
-        with attempt.refusing():
+        """Not a coroutine function: a step takes its turn when it is written, not when it is scheduled."""
+        with attempt.fatal():
             if not isinstance(name, str) or not callable(fn):
                 if inspect.iscoroutine(fn):
                     fn.close()
@@ -49,105 +81,236 @@ class Steps:
                     f"step {name!r}", "it needs a name, then a function", "Write ctx.step(name, fn, *args)"
                 )
             attempt.refuse_inside_step(f"step {name!r}")
-            bound, branch = functools.partial(fn, *args, **kwargs), current_branch.get() or Branch()
-            place, record = attempt.replay.locate(name, sign(name, bound, attempt.injected), branch)
-            step = _Step(name, bound, StepResult(name, fn), place)
-        if attempt.cancelled and branch.is_cleaning_up():
-            return self._clean_up(step)
-        return self._run(step) if record is None else self._recall(step, record)
+            declared = return_type(fn)
+            with _recording(name):
+                classes = classes_in(declared)
+            identity = StepIdentity(name, functools.partial(fn, *args, **kwargs), handler, attempt.injected)
+            place = attempt.replay.claim(identity, attempt.injected)
+        lead_time = attempt.loop.time() - max(_last_step_ended.get(0), attempt.started_at)
+        step = _Step(
+            attempt, attempt.replay, place, context, declared, classes, attempt.in_handler(), lead_time
+        )
+        if attempt.cancelled and (
+            _cleaning_up.get() or isinstance(sys.exception(), asyncio.CancelledError | Stop)
+        ):
+            _cleaning_up.set(True)
+            return self._take_unrecorded(step)
+        return self._take(step)
 
-    async def _recall(self, step: _Step, record: Record) -> Any:
-        await self._attempt.checkpoint()
-        if record.error is None and not record.cut_off:
-            with self._attempt.refusing():
-                return step.result.load(record.result)
-        self._attempt.replay.failed(step.place)
-        if record.error is not None:
-            raise step_results.load_error(record.error)
-        # If it lost a race, it is cancelled again at once. If it timed out, the whole wait would be wasted.
-        await asyncio.sleep(_CUT_OFF_SECONDS)
-        raise TimeoutError(f"step {step.name!r} was cut off in an earlier run")
-
-    async def _clean_up(self, step: _Step) -> Any:
-        """A cancelled run is never resumed, so a step that undoes its work needs no record."""
-        entered = self._enter(step)
+    async def _take(self, step: _Step) -> Any:
+        attempt, place, replay = step.attempt, step.place, step.replay
         try:
-            return step.result.load(await self._call(step))
+            await attempt.checkpoint()
+            if place.record is None or not place.record.cut_off:
+                await replay.wait_for_turn(place)
+                await attempt.checkpoint()
+            if place.record is None or place.record.uncommitted:
+                await self._run(step)
+                await attempt.checkpoint()
+                await replay.wait_for_turn(place)
+                await attempt.checkpoint()
+        except asyncio.CancelledError:
+            if attempt.stop is None and step.started_at and not replay.abandoned:
+                self._cut_off(step)
+            raise
+        finally:
+            replay.returned(place)
+            _last_step_ended.set(attempt.loop.time())
+        assert place.record is not None
+        return await self._hand_back(step, place.record)
+
+    async def _hand_back(self, step: _Step, record: Record) -> Any:
+        """The handler sees only what the record holds, on the first run too."""
+        attempt, old = step.attempt, record.arguments is None
+        if record.error is None and not record.cut_off:
+            with attempt.fatal(), _recording(record.name):
+                if old:
+                    return format_1.read_value(record, step.declared)
+                return step_values.decode(record.value, step.classes)
+        step.replay.failed(step.place)
+        if record.cut_off:
+            # The handler gave up on it after about this long, and is about to do so again.
+            await asyncio.sleep(record.seconds * 1.5 + 1)
+            raise TimeoutError(f"step {record.name!r} was cut off in an earlier run")
+        error = format_1.read_error(record) if old else step_values.decode_error(record.error, step.classes)
+        _copy_tracebacks(step.raised, error)
+        raise error
+
+    async def _take_unrecorded(self, step: _Step) -> Any:
+        """A cancelled run is never resumed, so a step that undoes its work needs no record."""
+        entered = _enter(step)
+        try:
+            return await self._call(step)
         finally:
             current_step.reset(entered)
 
-    async def _run(self, step: _Step) -> Any:
-        attempt = self._attempt
-        await attempt.checkpoint()
-        limit = attempt.workshop.settings.max_steps
-        if len(attempt.run.steps) + len(attempt.running) >= limit:
+    async def _run(self, step: _Step) -> None:
+        attempt = step.attempt
+        if step.replay.next_order + len(attempt.running) >= (limit := self.settings.max_steps):
             raise ToolError(f"This call has taken more than {limit} steps (MCP_MAX_STEPS).")
+        if not attempt.running and attempt.in_handler():
+            step.steps_before = attempt.steps_started + 1
+        step.started_at = attempt.loop.time()
         work = attempt.loop.create_task(self._perform(step))
         attempt.track(work)
         try:
-            text = await asyncio.shield(work)
+            await asyncio.shield(work)
         except asyncio.CancelledError:
-            if attempt.stopped is None and not attempt.over and not step.finished:
-                self._fail(step, Record(*step.place.seat, cut_off=True))
-            if step.interruptible:
-                work.cancel()
+            # If the whole attempt is stopped, the attempt decides whether the step goes on.
+            if attempt.stop is None and step.record is None:
+                self._cut_off(step)
+                if not step.in_thread:
+                    work.cancel()
+                    await asyncio.wait([work])
+            elif attempt.cancelled:
                 await asyncio.wait([work])
             raise
         except Stop as stop:
             attempt.halt(stop)
-        await attempt.checkpoint()
-        return step.result.load(text)
 
-    async def _perform(self, step: _Step) -> str:
-        attempt = self._attempt
-        self._enter(step)
-        current_branch.set(None)
+    async def _perform(self, step: _Step) -> None:
+        attempt, name = step.attempt, step.place.identity.name
+        _enter(step)
         await attempt.write_failures()
-        if attempt.run.keeper is not None:
-            await attempt.run.keeper.confirm()
-        if attempt.stopped is not None or attempt.over:
-            raise attempt.stopped or Stop("the call has ended")
+        if attempt.uncommitted:
+            await attempt.write_committed(is_open)
+        if attempt.run.writer is not None:
+            await attempt.run.writer.confirm()
+        if attempt.stop is not None:
+            raise attempt.stop
+        open_before = [id(connection) for connection in attempt.transactions if is_open(connection)]
         try:
-            text = await self._call(step)
-        except Exception as error:
-            self._fail(step, Record(*step.place.seat, error=step_results.dump_error(error)))
-            raise
-        if step.finished:
-            return text
-        step.finished = True
-        if isinstance(attempt.stopped, Crash):
-            raise attempt.stopped
-        await attempt.write({step.place.key: Record(*step.place.seat, text).dump()})
+            value = await self._call(step)
+        except (Exception, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError):
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
+                error = RuntimeError(f"step {name!r} awaited something that was cancelled")
+            if step.record is None:
+                step.raised = error
+                encoded, step.classes = step_values.encode_error(error)
+                attempt.failures |= self._end(step, error=encoded)
+            return
+        if step.record is not None:
+            return
+        with attempt.fatal(), _recording(name):
+            encoded, step.classes = step_values.encode(value)
+            if size_of(encoded) > (limit := self.settings.max_result_bytes):
+                raise ToolError(f"The result of step {name!r} is over {limit} bytes (MCP_MAX_RESULT_BYTES).")
+        if isinstance(attempt.stop, Crash):
+            raise attempt.stop
+        entry = self._end(step, value=encoded)
+        if (record := step.place.record) and (used := _open_transactions(step, open_before)):
+            attempt.uncommitted.append((record, used))
+            placeholder = record._replace(value=None, uncommitted=True)
+            entry = {} if record.key in attempt.run.journal else placeholder.entry()
+        await attempt.write(entry)
+        if attempt.uncommitted:
+            await attempt.write_committed(is_open)
         attempt.steps_recorded += 1
-        attempt.workshop.after_step(step.name)
-        return text
+        self.after_step(name)
 
-    def _fail(self, step: _Step, record: Record) -> None:
-        """The first way that a step ends is the one that the handler saw."""
-        if not step.finished:
-            step.finished = True
-            self._attempt.replay.failed(step.place)
-            self._attempt.failures[step.place.key] = record.dump()
-
-    def _enter(self, step: _Step) -> Any:
-        return current_step.set((self._attempt, digest(self._attempt.run.id, step.place.identity)))
-
-    async def _call(self, step: _Step) -> str:
-        workshop = self._attempt.workshop
-        with workshop.telemetry.span(f"step {step.name}"):
-            step.interruptible = is_async(step.fn)
-            value = step.fn() if step.interruptible else await workshop.threads.run(step.fn)
-            if inspect.isawaitable(value):
-                step.interruptible = True
+    async def _call(self, step: _Step) -> Any:
+        """Call the function. Dependencies that it declares itself end before this returns."""
+        identity = step.place.identity
+        with self.telemetry.span(f"step {identity.name}"):
+            async with contextlib.AsyncExitStack() as stack:
+                call = identity.call
+                if (needs := _own_dependencies(call)) is not None:
+                    call = functools.partial(
+                        call, **await self.dependencies.resolve(needs, step.context, stack)
+                    )
+                step.in_thread = not is_async(call)
+                value = await self.threads.run(call) if step.in_thread else call()
+                step.in_thread = False
                 try:
-                    value = await value
+                    return await value if inspect.isawaitable(value) else value
                 except (SystemExit, KeyboardInterrupt) as error:
-                    raise RuntimeError(f"step {step.name!r} raised {error!r}") from error
-            step.interruptible = False
-        with self._attempt.refusing():
-            text = step.result.dump(value)
-            if len(text.encode()) > (limit := workshop.settings.max_result_bytes):
-                raise ToolError(
-                    f"The result of step {step.name!r} is over {limit} bytes (MCP_MAX_RESULT_BYTES)."
-                )
-        return text
+                    raise RuntimeError(f"step {identity.name!r} raised {error!r}") from error
+
+    def _cut_off(self, step: _Step) -> None:
+        """The handler stopped waiting for the step, so it must not get its result on a later run either."""
+        if step.record is None or not step.record.cut_off:
+            step.attempt.failures.pop(step.place.key, None)
+            step.attempt.failures |= self._end(step, cut_off=True)
+            step.replay.failed(step.place)
+
+    def _end(self, step: _Step, **ending: Any) -> dict[str, str]:
+        """Give the step its record and its place in the order, and return the journal entry."""
+        attempt, place = step.attempt, step.place
+        identity, earlier = place.identity, place.record
+        record = step.record = Record(
+            place.key,
+            identity.name,
+            step.replay.next_order if earlier is None else earlier.order,
+            identity.arguments,
+            identity.changed_variables(),
+            identity.fingerprint,
+            step.in_handler,
+            alone=step.steps_before == attempt.steps_started,
+            lead_time=round(step.lead_time, 2),
+            seconds=round(attempt.loop.time() - step.started_at, 3),
+            **ending,
+        )
+        step.replay.add(place, record)
+        return record.entry(revision=earlier is not None and earlier.error is None)
+
+
+def size_of(data: Any) -> int:
+    """The bytes that JSON values take in UTF-8."""
+    try:
+        return len(to_json(data))
+    except ValueError:  # Half a surrogate pair, which a record keeps as it is.
+        return len(clean_text(repr(data)).encode())
+
+
+def _own_dependencies(call: functools.partial[Any]) -> Handler | None:
+    """The function as a handler, if the step leaves parameters for `Depends` or the context to fill."""
+    if (code := getattr(inspect.unwrap(call.func), "__code__", None)) is None:
+        return None
+    given = len(call.args) + len(call.keywords) + inspect.ismethod(call.func)
+    if given >= code.co_argcount + code.co_kwonlyargcount:
+        return None
+    # A decorator may fill a parameter itself, so there only `Depends` counts.
+    undecorated = not hasattr(call.func, "__wrapped__")
+    for parameter in inspect.signature(call).parameters.values():
+        marks = (parameter.default, *getattr(parameter.annotation, "__metadata__", ()))
+        unfilled = parameter.default is parameter.empty and "VAR" not in parameter.kind.name
+        if any(isinstance(mark, Dependency) for mark in marks) or (unfilled and undecorated):
+            return Handler.of_dependency(call)
+    return None
+
+
+def _enter(step: _Step) -> Any:
+    return current_step.set((step.attempt, digest(step.attempt.run.id, step.place.seed)))
+
+
+def _open_transactions(step: _Step, open_before: list[int]) -> list[Any]:
+    """The handler's open transactions that the step began, or was given."""
+    if not (still_open := list(filter(is_open, step.attempt.transactions))):
+        return []
+    given = set(map(id, transactions_in(step.place.identity.given())))
+    return [
+        connection
+        for connection in still_open
+        if id(connection) in given or id(connection) not in open_before
+    ]
+
+
+def _copy_tracebacks(original: BaseException | None, copy: BaseException | None) -> None:
+    """So that the log shows where a step raised."""
+    while original is not None and copy is not None:
+        copy.__traceback__ = original.__traceback__
+        for pair in zip(getattr(original, "exceptions", ()), getattr(copy, "exceptions", ()), strict=False):
+            if all(isinstance(member, BaseException) for member in pair):
+                _copy_tracebacks(*pair)
+        original, copy = original.__cause__, copy.__cause__
+
+
+@contextlib.contextmanager
+def _recording(name: str) -> Any:
+    try:
+        yield
+    except (Unrecordable, ValueError) as error:
+        fix = "Return what pydantic can write as JSON: plain values, models or dataclasses"
+        raise DefinitionError(f"step {name!r}", f"its result is refused, since {error}", fix) from error

@@ -10,6 +10,7 @@ from pydantic_core import to_jsonable_python
 from ferrule.client.call import Call, TaskState
 from ferrule.client.connection import Connection, Json, RequestError
 from ferrule.errors import Declined
+from ferrule.runs.questions import ASKED_AGAIN
 from ferrule.testing.crashes import CrashingStore
 from ferrule.testing.reply import Progress, Question, Reply
 
@@ -119,7 +120,7 @@ class ScriptedCall(Call):
 
     def _advice(self, question: Question) -> str:
         """The server asks again after an answer that it refuses, which puts the later answers out of step."""
-        if self._asked[-1:] != [question]:
+        if not self._asked or ASKED_AGAIN not in (question.message or ""):
             return ""
         return (
             f" It was just asked, so the answer {self._answers[len(self._asked) - 1]!r} may not fit the form."

@@ -5,7 +5,7 @@ import contextlib
 import contextvars
 from collections.abc import Collection, Iterator, Mapping
 
-from ferrule.runs.signals import Crash
+from ferrule.runs.outcomes import Crash
 from ferrule.store import Event, Lease
 from ferrule.store.memory import MemoryStore
 

@@ -8,8 +8,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from ferrule.runs.dialogue import Asking, Dialogue, Question
+from ferrule.runs.outcomes import Suspended
+from ferrule.runs.questions import Question
 from ferrule.runs.tasks.lifecycle import Lifecycle
+from ferrule.runs.tasks.record import TaskDetail
 from ferrule.store import FINISHED, LeaseLost, Task, store_for
 
 # The specification's diagram, written out apart from the table under test.
@@ -62,8 +64,8 @@ class OneTask(RuleBasedStateMachine):
     @precondition(lambda self: self.leases)
     @rule(data=st.data(), keys=st.sets(st.sampled_from(["a", "b", "a.2"]), min_size=1))
     def ask(self, data, keys):
-        asking = Asking([Question(key, {"method": "roots/list"}, key) for key in sorted(keys)])
-        dialogue = Dialogue(**json.loads(self.task.detail).get("dialogue", {}))
+        asking = Suspended([Question(key, {"method": "roots/list"}, key) for key in sorted(keys)])
+        dialogue = TaskDetail.of(self.task).questions
         if self.update(lambda t, now: LIFECYCLE.ask(t, now, asking, dialogue), self.lease(data)):
             self.open = set(json.loads(self.task.detail)["requests"])
             assert len(self.open) == len(keys)

@@ -109,7 +109,6 @@ def test_a_parked_task_holds_no_worker_and_never_reuses_a_key(app, serve, connec
     def update(responses):
         return wire.reply("tasks/update", {"taskId": task_id, "inputResponses": responses})
 
-    assert update({"sure": 5})["error"]["code"] == -32602
     update({"sure": accept(), "unknown": 5})
     (key,) = task_in(wire, task_id, "input_required")["inputRequests"]
     assert key != "sure"
@@ -122,7 +121,7 @@ def test_a_parked_task_holds_no_worker_and_never_reuses_a_key(app, serve, connec
 def test_a_handler_asks_first_and_becomes_a_task_once(app, wire, done):
     @app.tool(task="optional", ask_first=True)
     async def later(ctx: Context) -> list:
-        await ctx.step("inline", done.append, ctx.task_id)
+        await ctx.step("inline", lambda: done.append(ctx.task_id))
         answer = await ctx.confirm("Sure?")
         await ctx.become_task()
         return [answer, ctx.task_id]

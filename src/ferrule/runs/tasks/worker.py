@@ -11,10 +11,10 @@ from mcp_types import INTERNAL_ERROR
 
 from ferrule.catalog import Tool
 from ferrule.errors import StoreError
-from ferrule.runs.leases import Held, Leases
-from ferrule.runs.runner import Runner
-from ferrule.runs.tasks.job import Job
-from ferrule.runs.tasks.service import CANCELLED, Tasks
+from ferrule.runs.executor import Executor
+from ferrule.runs.leases import HeldLease, LeaseRenewer
+from ferrule.runs.tasks.driver import TaskDriver
+from ferrule.runs.tasks.service import CANCELLED, TaskService
 from ferrule.store import Claim, Event, LeaseLost, Store
 
 logger = logging.getLogger("ferrule.tasks")
@@ -28,20 +28,26 @@ _FINAL_WRITE_SECONDS = 2
 
 
 class Worker:
+    """The part of a process that runs tasks."""
+
     def __init__(
-        self, tasks: Tasks, runner: Runner, leases: Leases, tools: Callable[[], Mapping[str, Tool]]
+        self,
+        tasks: TaskService,
+        executor: Executor,
+        leases: LeaseRenewer,
+        tools: Callable[[], Mapping[str, Tool]],
     ) -> None:
-        self.jobs: dict[asyncio.Task[None], Job] = {}
+        self.running: dict[asyncio.Task[None], TaskDriver] = {}
         self._tasks = tasks
         self._settings = tasks.settings
-        self._runner = runner
+        self._executor = executor
         self._leases = leases
         self._tools = tools
         self._wake = asyncio.Event()
         self._backlog = False
         """Whether more tasks may be queued than the last claim could take."""
-        self._suspect: asyncio.Task[None] | None = None
-        self._chores: set[asyncio.Task[None]] = set()
+        self._isolated: asyncio.Task[None] | None = None
+        self._background: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
         """Work until the process shuts down, then hand over what is left."""
@@ -66,17 +72,19 @@ class Worker:
         await self._hand_over()
 
     def wake(self, _: object = None) -> None:
+        """Look for tasks now."""
         self._wake.set()
 
     def begin_hand_over(self) -> None:
+        """Start no more steps, and free each task once its running steps are recorded."""
         self.wake()
-        for job in self.jobs.values():
-            self._chore(job.hand_over())
+        for driver in self.running.values():
+            self._spawn(driver.hand_over())
 
     async def _claim(self) -> None:
         store = await self._tasks.store()
         await self._tasks.events.connect()
-        free, tools = self._settings.task_concurrency - len(self.jobs), self._tools()
+        free, tools = self._settings.task_concurrency - len(self.running), self._tools()
         if free <= 0 or not tools:
             return
         now = time.time()
@@ -89,25 +97,25 @@ class Worker:
     def _start(self, store: Store, claim: Claim, tool: Tool, claimed_at: float) -> None:
         held = self._leases.hold(store, claim.lease, claimed_at)
         left = self._settings.task_max_attempts - claim.task.crashes
-        suspect = claim.task.crashes > 1 and left <= _LAST_ATTEMPTS
+        isolate = claim.task.crashes > 1 and left <= _LAST_ATTEMPTS
         if left <= 0:
-            self._chore(self._give_up(claim, held))
-        elif self._tasks.closing.is_set() or (suspect and self._suspect in self.jobs):
-            self._chore(held.release(self._leases.seconds / 2 if suspect else 0))
+            self._spawn(self._give_up(claim, held))
+        elif self._tasks.closing.is_set() or (isolate and self._isolated in self.running):
+            self._spawn(held.release(self._leases.seconds / 2 if isolate else 0))
         else:
             try:
-                job = Job(claim, held, tool, self._runner, self._tasks)
+                driver = TaskDriver(claim, held, tool, self._executor, self._tasks)
             except Exception:
                 logger.exception("A stored task of tool %r cannot be read", tool.name)
             else:
-                running = asyncio.create_task(self._work(job))
-                self.jobs[running] = job
+                running = asyncio.create_task(self._work(driver))
+                self.running[running] = driver
                 running.add_done_callback(self._done)
-                self._suspect = running if suspect else self._suspect
+                self._isolated = running if isolate else self._isolated
                 return
         self._leases.drop(held)
 
-    async def _give_up(self, claim: Claim, held: Held) -> None:
+    async def _give_up(self, claim: Claim, held: HeldLease) -> None:
         message = f"The task's worker died {claim.task.crashes} times (MCP_TASK_MAX_ATTEMPTS)."
         logger.error("Tool %r: %s", claim.task.tool, message)
         error, lifecycle = {"code": INTERNAL_ERROR, "message": message}, self._tasks.lifecycle
@@ -117,37 +125,37 @@ class Worker:
             )
             self._tasks.telemetry.task_finished(claim.task.tool, "failed")
 
-    async def _work(self, job: Job) -> None:
+    async def _work(self, driver: TaskDriver) -> None:
         def hint(_: Event) -> None:
-            self._chore(job.check(lost=False))
+            self._spawn(driver.check(lost=False))
 
-        topic = Event(CANCELLED, job.task.id)
+        topic = Event(CANCELLED, driver.task.id)
         self._tasks.events.add(topic, hint)
         try:
-            await job.run()
+            await driver.run()
         except Exception:
-            logger.exception("A task of tool %r was left for another attempt", job.task.tool)
+            logger.exception("A task of tool %r was left for another attempt", driver.task.tool)
         finally:
             self._tasks.events.discard(topic, hint)
 
     def _done(self, running: asyncio.Task[None]) -> None:
-        if self._backlog or len(self.jobs) >= self._settings.task_concurrency:
+        if self._backlog or len(self.running) >= self._settings.task_concurrency:
             self.wake()
-        self._leases.drop(self.jobs.pop(running).held)
+        self._leases.drop(self.running.pop(running).held)
 
-    def _chore(self, work: Coroutine[Any, Any, None]) -> None:
-        chore = asyncio.create_task(work)
-        self._chores.add(chore)
-        chore.add_done_callback(self._chores.discard)
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
 
     async def _hand_over(self) -> None:
-        if self.jobs:
-            await asyncio.wait(self.jobs, timeout=self._settings.shutdown_grace_seconds)
-        for running, job in self.jobs.items():
-            job.interrupt()
-            running.cancel()
-            self._chore(job.held.release())
-        if unfinished := {*self.jobs, *self._chores}:
+        if self.running:
+            await asyncio.wait(self.running, timeout=self._settings.shutdown_grace_seconds)
+        for task, driver in self.running.items():
+            driver.interrupt()
+            task.cancel()
+            self._spawn(driver.held.release())
+        if unfinished := {*self.running, *self._background}:
             await asyncio.wait(unfinished, timeout=_FINAL_WRITE_SECONDS)
-        for chore in self._chores:
-            chore.cancel()
+        for task in self._background:
+            task.cancel()

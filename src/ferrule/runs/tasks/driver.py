@@ -1,27 +1,23 @@
-"""One claimed task, from its claim to the write that parks, ends or hands it over."""
+"""The driver for one claimed task, from its claim to the write that parks, ends or hands it over."""
 
 import asyncio
 import contextlib
-import json
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mcp import MCPError
 from pydantic_core import to_jsonable_python
 
 from ferrule.catalog import Tool
 from ferrule.errors import StoreError
-from ferrule.runs import faults
+from ferrule.runs.attempt import Attempt
 from ferrule.runs.call import Call
-from ferrule.runs.dialogue import Asking, Dialogue
-from ferrule.runs.journal import Run, steps_in
-from ferrule.runs.leases import Held
-from ferrule.runs.rounds import too_large
-from ferrule.runs.runner import Runner
-from ferrule.runs.signals import Crash, HandOver, Stop
-from ferrule.runs.tasks.request import StoredCall, load_call
-from ferrule.runs.tasks.service import Tasks
+from ferrule.runs.executor import Executor
+from ferrule.runs.journal import Run, step_entries
+from ferrule.runs.leases import HeldLease
+from ferrule.runs.outcomes import Cancel, Completed, Crash, Failed, HandOver, Outcome, Stop, Suspended
+from ferrule.runs.tasks.record import StoredCall, TaskDetail, load_call
+from ferrule.runs.tasks.service import TaskService
 from ferrule.store import FINISHED, Claim, LeaseLost, Task
 
 logger = logging.getLogger("ferrule.tasks")
@@ -32,40 +28,48 @@ _POLL_AGAIN_SECONDS = 1
 Change = Callable[[Task, float], Task | None]
 
 
-class Job:
-    def __init__(self, claim: Claim, held: Held, tool: Tool, runner: Runner, tasks: Tasks) -> None:
+class TaskDriver:
+    """Makes one attempt at a task under its lease, and stores the outcome."""
+
+    def __init__(
+        self, claim: Claim, held: HeldLease, tool: Tool, executor: Executor, tasks: TaskService
+    ) -> None:
         self.task = claim.task
         self.held = held
         held.on_lost = self.check
-        self._runner = runner
+        self._executor = executor
         self._tasks = tasks
         self._lifecycle = tasks.lifecycle
-        stored = load_call(claim.task.request)
-        detail = json.loads(claim.task.detail)
-        dialogue = Dialogue(**detail.get("dialogue", {}))
-        self._reached = detail.get("progress", {}).get("done", 0)
-        self._attempt = runner.begin(
-            Run(stored.run_id, steps_in(claim.journal), dialogue, held, stored.origin)
+        stored, detail = load_call(claim.task.request), TaskDetail.of(claim.task)
+        self._reached = detail.progress.done if detail.progress else 0
+        run = Run(
+            stored.run_id, step_entries(claim.journal), detail.questions, held, stored.origin, stored.format
         )
-        peer = _StoredPeer(stored, self._progress)
-        self._call = Call(tool, "tools/call", tool.name, stored.arguments, stored.caller, peer, claim.task.id)
+        self._attempt = Attempt(run)
+        requester = _StoredRequester(stored, self._progress)
+        self._call = Call(
+            tool, "tools/call", tool.name, stored.arguments, stored.caller, requester, claim.task.id
+        )
         self._latest: tuple[float, float | None, str | None] | None = None
         self._reporting: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
+        """Return once the task is parked, ended, or free for another worker."""
         try:
-            await self._conclude(await self._perform())
-        except Crash:
-            return
-        except Stop:
-            if not self._attempt.cancelled:
-                await self._attempt.drain()
-                await self.held.release()
+            outcome = await self._executor.execute(self._call, self._attempt)
+        finally:
+            if self._reporting is not None:
+                self._reporting.cancel()
+        if (change := await self._change_for(outcome)) is not None:
+            with contextlib.suppress(Stop):
+                await self._store(change)
+        elif not isinstance(self._attempt.stop, Crash | Cancel):
+            await self._attempt.drain()
+            await self.held.release()
 
     def interrupt(self) -> None:
-        """Stop the handler now, and let its clean-up run."""
-        self._attempt.halt(HandOver())
-        self._attempt.interrupt()
+        """Stop the handler and its steps now, and let their clean-up run."""
+        self._attempt.interrupt(HandOver(), steps=True)
 
     async def hand_over(self) -> None:
         """Let the steps under way finish, start no more, and stop the handler."""
@@ -74,41 +78,34 @@ class Job:
         self.interrupt()
 
     async def check(self, *, lost: bool = True) -> None:
-        """Stop if the task is not this job's any more, and tell the handler whether that was a cancel."""
+        """Stop if the task is not this worker's any more, and tell the handler whether that was a cancel."""
         with contextlib.suppress(StoreError):
             task = await self.held.store.get_task(self.task.id)
             if task is not None and task.status == "cancelled":
-                self._attempt.cancelled = lost = True
+                self._attempt.interrupt(Cancel(), steps=True)
         if lost:
             self.interrupt()
 
-    async def _perform(self) -> Change:
-        lifecycle, call, attempt = self._lifecycle, self._call, self._attempt
-        if attempt.stopped is not None:
-            raise attempt.stopped
-        try:
-            outcome = await self._runner.run(call, attempt)
-        except MCPError as raised:
-            error = to_jsonable_python(raised.error, exclude_none=True, inf_nan_mode="null", fallback=str)
-            return lambda task, now: lifecycle.fail(task, now, error)
-        finally:
-            if self._reporting is not None:
-                self._reporting.cancel()
-        if isinstance(outcome, Asking):
-            asking = outcome
-            if asking.questions:
-                return lambda task, now: lifecycle.ask(task, now, asking, attempt.run.dialogue)
-            # The handler asked only to be called again, with its state.
-            await asyncio.sleep(_POLL_AGAIN_SECONDS)
-            return lambda task, now: (
-                (parked := lifecycle.ask(task, now, asking, attempt.run.dialogue))
-                and (lifecycle.answer(parked, now, {}))
+    async def _change_for(self, outcome: Outcome) -> Change | None:
+        lifecycle, questions = self._lifecycle, self._attempt.run.questions
+        if isinstance(outcome, Completed):
+            return lambda task, now: lifecycle.complete(task, now, outcome.result)
+        if isinstance(outcome, Failed):
+            error = to_jsonable_python(
+                outcome.error.error, exclude_none=True, inf_nan_mode="null", fallback=str
             )
-        limit = self._tasks.settings.max_result_bytes
-        result = outcome if len(json.dumps(outcome)) <= limit else faults.tool_error(str(too_large(limit)))
-        return lambda task, now: lifecycle.complete(task, now, result)
+            return lambda task, now: lifecycle.fail(task, now, error)
+        if not isinstance(outcome, Suspended):
+            return None
+        if outcome.questions:
+            return lambda task, now: lifecycle.ask(task, now, outcome, questions)
+        # The handler asked only to be called again, with its state.
+        await asyncio.sleep(_POLL_AGAIN_SECONDS)
+        return lambda task, now: (
+            (parked := lifecycle.ask(task, now, outcome, questions)) and lifecycle.answer(parked, now, {})
+        )
 
-    async def _conclude(self, change: Change) -> None:
+    async def _store(self, change: Change) -> None:
         held = self.held
         task = await held.write(lambda: held.store.update_task(self.task.id, change, held.lease))
         if task is not None and task.status in FINISHED:
@@ -118,10 +115,10 @@ class Job:
 
     def _progress(self, done: float, total: float | None, message: str | None) -> None:
         # While recorded steps are replayed, the task has been further already.
-        if self._attempt.run.steps and not self._attempt.steps_started and done < self._reached:
+        if self._attempt.run.journal and not self._attempt.steps_started and done < self._reached:
             return
         self._latest = done, total, message
-        if not self._attempt.over and (self._reporting is None or self._reporting.done()):
+        if self._attempt.stop is None and (self._reporting is None or self._reporting.done()):
             self._reporting = asyncio.create_task(self._report())
 
     async def _report(self) -> None:
@@ -139,7 +136,7 @@ class Job:
             await asyncio.sleep(_PROGRESS_SECONDS)
 
 
-class _StoredPeer:
+class _StoredRequester:
     def __init__(self, stored: StoredCall, report: Callable[[float, float | None, str | None], None]) -> None:
         self.modern = stored.modern
         self.client = stored.client

@@ -2,8 +2,9 @@
 
 import asyncio
 import dataclasses
+import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, get_args
 
 from mcp import MCPError
@@ -15,18 +16,20 @@ from pydantic import BaseModel, RootModel
 from pydantic_core import to_jsonable_python
 from starlette.datastructures import Headers
 
+from ferrule.caller import Caller
 from ferrule.errors import ToolError
 from ferrule.protocol.exchange import EXCHANGE, Exchange
 from ferrule.runs.call import ClientInfo, Trace
 from ferrule.runs.context import LogLevel
+from ferrule.runs.faults import TASKS_EXTENSION
 from ferrule.runs.subscriptions import Listener
 from ferrule.store import Event
-
-TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
 
 _LEVELS: tuple[str, ...] = get_args(LogLevel)
 
 Request = ServerRequestContext[Any, Any]
+Identify = Callable[[Mapping[str, Any]], Awaitable[Caller | None]]
+"""Gives the caller of a request on stdio, from its `_meta`."""
 
 
 class Outgoing(BaseModel):
@@ -47,13 +50,21 @@ class Session:
     task_ids: dict[str, None] = dataclasses.field(default_factory=dict)
 
 
-class RequestPeer:
-    __slots__ = ("_sessions", "modern", "request")
+class ClientRequest:
+    __slots__ = ("_identify", "_progress", "_sessions", "modern", "request")
 
-    def __init__(self, request: Request, sessions: Mapping[str, Session]) -> None:
+    def __init__(self, request: Request, sessions: Mapping[str, Session], identify: Identify | None) -> None:
+        self._identify = identify
+        self._progress = -math.inf
         self.request = request
         self.modern = request.protocol_version in MODERN_PROTOCOL_VERSIONS
         self._sessions = sessions
+
+    async def caller(self) -> Caller | None:
+        """Who the request's token says is calling."""
+        if (exchange := self.exchange) is not None:
+            return exchange.caller
+        return await self._identify(self.meta) if self._identify else None
 
     @property
     def params(self) -> Mapping[str, Any]:
@@ -120,7 +131,10 @@ class RequestPeer:
         return self.capabilities if reachable else {}
 
     async def progress(self, done: float, total: float | None, message: str | None) -> None:
-        await self.request.session.report_progress(done, total, message)
+        # Progress must increase, and a handler that runs again after a question reports from its start.
+        if done > self._progress:
+            self._progress = done
+            await self.request.session.report_progress(done, total, message)
         # With no listener nothing above yields, and a loop that only reports could not be cancelled.
         await asyncio.sleep(0)
 

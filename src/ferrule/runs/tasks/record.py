@@ -1,0 +1,158 @@
+"""The two parts of a task that the store keeps as text: the call that it stands for, and its detail."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from starlette.datastructures import Headers
+
+from ferrule.caller import Caller
+from ferrule.runs import step_values
+from ferrule.runs.call import Call, ClientInfo, Trace
+from ferrule.runs.journal import FORMAT, Record, Run, read_records
+from ferrule.runs.questions import QuestionLog
+from ferrule.store import Task
+
+_CREDENTIAL = re.compile(r"auth|cookie|token|key|secret|session|pass|signature|jwt|assertion|credential|oidc")
+_BEARER = re.compile(r"(?i:\b(bearer|basic) )|\beyJ[\w-]+\.")
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredCall:
+    """What a worker needs in order to run a task."""
+
+    format: int
+    run_id: str
+    arguments: Mapping[str, Any]
+    caller: Caller | None
+    client: ClientInfo
+    modern: bool
+    answerable: Mapping[str, Any]
+    headers: Mapping[str, str]
+    trace: Trace
+    origin: dict[str, str]
+    """The span that created the task."""
+
+
+def dump_call(call: Call, run: Run, origin: Mapping[str, str]) -> str:
+    """The text for `Task.request`. Headers that look like credentials stay out."""
+    requester, caller = call.requester, call.caller
+    client = requester.client
+    stored = {
+        "format": run.format,
+        "run": run.id,
+        "arguments": call.own_arguments(),
+        "caller": caller
+        and {
+            "subject": caller.subject,
+            "issuer": caller.issuer,
+            "tenant": caller.tenant,
+            "client_id": caller.client_id,
+            "scopes": sorted(caller.scopes),
+            "claims": dict(caller.claims),
+            "expires_at": caller.expires_at,
+        },
+        "client": [client.protocol_version, client.name, client.version, client.capabilities],
+        "modern": requester.modern,
+        "answerable": requester.answerable,
+        "headers": {
+            name: value
+            for name, value in requester.headers.items()
+            if not _CREDENTIAL.search(name) and not _BEARER.search(value)
+        },
+        "trace": requester.trace.headers(),
+        "origin": origin,
+    }
+    return json.dumps(stored, separators=(",", ":"))
+
+
+def load_call(text: str) -> StoredCall:
+    """Read `Task.request`."""
+    stored = json.loads(text)
+    if stored["format"] > FORMAT:
+        raise ValueError("it was stored by a newer version of Ferrule")
+    caller = stored["caller"]
+    return StoredCall(
+        format=stored["format"],
+        run_id=stored["run"],
+        arguments=stored["arguments"],
+        caller=caller and Caller(**{**caller, "scopes": frozenset(caller["scopes"])}),
+        client=ClientInfo(*stored["client"]),
+        modern=stored["modern"],
+        answerable=stored["answerable"],
+        headers=Headers(stored["headers"]),
+        trace=Trace(**stored["trace"]),
+        origin=stored["origin"],
+    )
+
+
+class Progress(NamedTuple):
+    """What a handler last reported."""
+
+    done: float
+    total: float | None
+
+
+@dataclasses.dataclass(slots=True)
+class TaskDetail:
+    """What changes in a task, beside its status."""
+
+    questions: QuestionLog = dataclasses.field(default_factory=QuestionLog)
+    requests: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The open questions, by their key on the wire."""
+    keys: list[str] = dataclasses.field(default_factory=list)
+    """Every key that a question has had."""
+    progress: Progress | None = None
+    result: dict[str, Any] = dataclasses.field(default_factory=dict)
+    error: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, task: Task) -> "TaskDetail":
+        """Read `Task.detail`."""
+        stored = json.loads(task.detail)
+        questions, progress = QuestionLog(**stored.pop("dialogue", {})), stored.pop("progress", None)
+        return cls(questions, progress=progress and Progress(**progress), **stored)
+
+    def dump(self) -> str:
+        """The text for `Task.detail`."""
+        stored = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        stored["dialogue"] = stored.pop("questions").round and dataclasses.asdict(self.questions)
+        stored["progress"] = self.progress and self.progress._asdict()
+        return json.dumps({name: part for name, part in stored.items() if part}, separators=(",", ":"))
+
+
+def timestamp(seconds: float) -> str:
+    """A time in ISO 8601, in UTC."""
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def describe(task: Task, journal: Mapping[str, str]) -> dict[str, Any]:
+    """A task as an operator wants to see it."""
+    call, detail = load_call(task.request), TaskDetail.of(task)
+    outcome = {"result": detail.result, "error": detail.error}
+    return {
+        "id": task.id,
+        "tool": task.tool,
+        "caller": call.caller and call.caller.subject,
+        "arguments": call.arguments,
+        "status": task.status,
+        "message": task.message,
+        "progress": detail.progress and detail.progress._asdict(),
+        "created_at": timestamp(task.created_at),
+        "updated_at": timestamp(task.updated_at),
+        "attempts": task.attempts,
+        "steps": [_describe_step(record) for record in read_records(journal)],
+        "questions": detail.requests,
+        "outcome": {key: part for key, part in outcome.items() if part} or None,
+    }
+
+
+def _describe_step(record: Record) -> dict[str, Any]:
+    value = json.loads(record.value)[0] if record.arguments is None else step_values.plain(record.value)
+    shown = {"name": record.name, "result": value}
+    if record.cut_off:
+        return {**shown, "raised": "TimeoutError"}
+    return {**shown, "raised": record.error["types"][0][1]} if record.error else shown
