@@ -59,6 +59,6 @@ class Clock:
 def auth_clock(monkeypatch):
     """Stops the guard's time, until a test moves `now`."""
     clock = Clock()
-    for module in ("cache", "chain", "introspection", "key_set", "rate_limit", "signed_tokens"):
+    for module in ("verifier", "chain", "issuer_tokens", "key_set", "rate_limit"):
         monkeypatch.setattr(f"ferrule.auth.{module}.time", clock)
     return clock

@@ -177,7 +177,7 @@ def test_a_remembered_token_still_expires(protect, issuer, whoami, auth_clock):
 def test_only_the_most_recent_tokens_skip_the_signature_check(protect, issuer, whoami, monkeypatch):
     checked, fits = [], key_set.fits
     monkeypatch.setattr(key_set, "fits", lambda token, *rest: checked.append(token) or fits(token, *rest))
-    monkeypatch.setattr("ferrule.auth.cache.MAX_CACHED_TOKENS", 2)
+    monkeypatch.setattr("ferrule.auth.verifier.MAX_CACHED_TOKENS", 2)
     url, (a, b, c) = protect(), (issuer.token(name) for name in "abc")
     subjects = [identity(whoami(url, token))["subject"] for token in (a, b, a, c, a, b)]
     assert subjects == list("abacab")

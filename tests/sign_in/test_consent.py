@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import AnyUrl
 
-from ferrule.sign_in import browser, redirects
+from ferrule.sign_in import flow, redirects
 from tests.support.sign_in import ADA, ORIGIN, REDIRECT, query, way_back
 
 
@@ -98,7 +98,7 @@ def test_an_approval_works_once_even_if_its_cookie_is_kept(start, provider):
 def test_a_page_and_an_approval_expire(start, monkeypatch):
     visitor = start()
     page = visitor.authorize()
-    monkeypatch.setattr(browser, "STEP_SECONDS", -1)
+    monkeypatch.setattr(flow, "STEP_SECONDS", -1)
     assert (
         visitor.send(
             "GET", visitor.provider.approve(visitor.decide(page).headers["location"], ADA)

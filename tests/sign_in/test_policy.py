@@ -1,7 +1,7 @@
 import pytest
 
 from ferrule import Auth, SignIn
-from ferrule.sign_in.policy import Policy
+from ferrule.sign_in.policy import AccessRules
 from tests.support.sign_in import ADA, BOB, way_back
 
 
@@ -35,7 +35,7 @@ from tests.support.sign_in import ADA, BOB, way_back
     ],
 )
 def test_what_a_rule_matches(rule, claims, admitted):
-    assert (Policy(SignIn(allow=rule), Auth()).objection(ADA | claims) is None) is admitted
+    assert (AccessRules(SignIn(allow=rule), Auth()).objection(ADA | claims) is None) is admitted
 
 
 @pytest.mark.parametrize(
@@ -52,6 +52,16 @@ def test_a_denied_address_stays_out_however_it_is_spelled(start, rule, email):
     visitor = start(allow="*", deny=rule)
     assert visitor.come_back(ADA | {"email": email, "email_verified": False}).status_code == 403
     assert visitor.come_back(BOB | {"email": "bob@other.example"}).status_code == 303
+
+
+@pytest.mark.parametrize(
+    ("rule", "missing"), [("groups=contractors", "groups"), ("eve@example.com", "email"), ("a.b=c", "a")]
+)
+def test_a_deny_rule_on_a_claim_that_was_not_sent_keeps_the_user_out(start, caplog, rule, missing):
+    visitor, user = start(allow="*", deny=rule), ADA | {"a": {"b": "d"}}
+    assert visitor.come_back(user).status_code == 303
+    assert visitor.come_back(user | {missing: None}).status_code == 403
+    assert f"the rule {rule} in SIGN_IN_DENY cannot be checked" in caplog.text
 
 
 def test_an_account_that_no_rule_allows_is_told_so_and_the_log_says_why(start, caplog):

@@ -10,7 +10,7 @@ from tests.support.sign_in import ADA, ORIGIN, Key, query, way_back
 @pytest.fixture(autouse=True)
 def _retry_at_once(monkeypatch):
     monkeypatch.setattr("ferrule.auth.key_set.RETRY_SECONDS", 0)
-    monkeypatch.setattr("ferrule.sign_in.upstream.RETRY_SECONDS", 0)
+    monkeypatch.setattr("ferrule.sign_in.identity_provider.RETRY_SECONDS", 0)
 
 
 def refused(page):

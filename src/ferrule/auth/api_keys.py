@@ -2,8 +2,7 @@
 
 import re
 
-from ferrule.auth.cache import fingerprint
-from ferrule.auth.verifier import InvalidToken
+from ferrule.auth.verifier import InvalidToken, fingerprint
 from ferrule.caller import Caller
 from ferrule.errors import SettingsError
 
@@ -15,6 +14,8 @@ _NEXT_ENTRY = re.compile(rf"[\s;][^\s:;]+:(?!//)[^\s:]{{{MIN_KEY_LENGTH}}}")
 
 
 class ApiKeys:
+    """The verifier for `MCP_API_KEYS`."""
+
     def __init__(self, setting: str) -> None:
         self._callers: dict[bytes, Caller] = {}
         entries = [entry for entry in re.split(r"[,\r\n]", setting) if entry.strip()]
@@ -35,6 +36,7 @@ class ApiKeys:
             self._callers[fingerprint(key)] = Caller(name, ISSUER, scopes=frozenset(scopes.split()))
 
     async def verify(self, token: str) -> Caller:
+        """The key's holder."""
         if caller := self._callers.get(fingerprint(token)):
             return caller
         raise InvalidToken

@@ -9,10 +9,9 @@ from typing import Any
 
 from ferrule.auth import policy
 from ferrule.auth.claims import EXPIRED, ClaimRules
-from ferrule.auth.introspection import Introspection
+from ferrule.auth.issuer_tokens import Introspection, SignedTokens
 from ferrule.auth.provider import Provider
 from ferrule.auth.refusal import Refusal, unavailable
-from ferrule.auth.signed_tokens import SignedTokens
 from ferrule.auth.verifier import InvalidToken, Verifier, VerifierUnavailable
 from ferrule.caller import Caller
 from ferrule.errors import StoreError
@@ -25,6 +24,8 @@ OUTAGE_LOG_SECONDS = 10
 
 
 class Chain:
+    """Tries each verifier in turn. The first that accepts a token wins."""
+
     def __init__(self, verifiers: Sequence[Verifier], implied_scopes: Mapping[str, Sequence[str]]) -> None:
         self._verifiers = verifiers
         self._implied = implied_scopes

@@ -18,6 +18,8 @@ _OTHER_KINDS = frozenset({"id", "id_token", "refresh", "refresh_token", "offline
 
 
 class ClaimRules:
+    """The checks on the claims of one issuer's tokens."""
+
     def __init__(
         self, issuer: str, audiences: Sequence[str], audience_claim: str, tenant_claim: str | None
     ) -> None:
@@ -28,10 +30,12 @@ class ClaimRules:
         self._tenant_claim = tenant_claim
 
     def check_issuer(self, claims: Mapping[str, Any]) -> None:
+        """Raise `InvalidToken` unless the claims name this issuer."""
         if claims.get("iss") != self.issuer:
             raise InvalidToken(f"The token's iss claim is not exactly {self.issuer}.")
 
     def caller(self, claims: Mapping[str, Any], now: float) -> Caller:
+        """The caller that the claims describe, or raise `InvalidToken`."""
         self.check_issuer(claims)
         if self._audiences.isdisjoint(map(_canonical, _texts(claims.get(self._audience_claim)))):
             raise InvalidToken(self._wrong_audience)

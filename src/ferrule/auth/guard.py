@@ -54,7 +54,14 @@ class Guard:
         if signs_in:
             from ferrule import sign_in
 
-            self._sign_in = sign_in.AuthorizationServer(runtime)
+            self._sign_in = sign_in.AuthorizationServer(
+                runtime.name,
+                runtime.settings,
+                runtime.catalog,
+                runtime.store,
+                runtime.sealer,
+                lambda: (runtime.resource_uri, runtime.prefix),
+            )
             self._own_verifiers.append(self._sign_in)
 
     # The next two wait for first use, because mounting an app changes its address.

@@ -50,9 +50,11 @@ class KeySet:
 
     @property
     def fresh(self) -> bool:
+        """Whether the keys were fetched recently enough to use without fetching again."""
         return time.monotonic() - self._fetched_at < FRESH_SECONDS
 
     async def current(self) -> list[PyJWK]:
+        """The keys, fetched first if they are not fresh."""
         if not self.fresh and (fetching := self._start()):
             if not self._usable:
                 await asyncio.wait([fetching])
@@ -124,6 +126,7 @@ class KeySet:
 
 
 def fits(token: str, key: PyJWK | str, algorithm: str) -> bool:
+    """Whether this key made the token's signature."""
     try:
         api_jws.decode(token, key, algorithms=[algorithm])
     except PyJWTError:

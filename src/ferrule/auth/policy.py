@@ -11,6 +11,7 @@ _NEED_A_VERIFIER = ("required", "initial_scopes", "stdio_token", "implied_scopes
 
 
 def issuer_of(auth: Auth) -> str | None:
+    """The `iss` that tokens from another server must have, if any are accepted."""
     return auth.issuer or auth.server_url
 
 
@@ -27,6 +28,7 @@ def authorization_server(auth: Auth) -> str | None:
 
 
 def protects(auth: Auth, sign_in: bool) -> bool:
+    """Whether the server has any way to verify a token."""
     return bool(sign_in or issuer_of(auth) or auth.api_keys or auth.verifiers)
 
 

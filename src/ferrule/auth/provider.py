@@ -42,6 +42,8 @@ def is_secure_url(url: object) -> bool:
 
 
 class Provider:
+    """An HTTP client for one server's requests to identity providers."""
+
     def __init__(self) -> None:
         self._client: httpx2.AsyncClient | None = None
         self._turns = asyncio.Semaphore(MAX_CONCURRENT_REQUESTS)
@@ -60,6 +62,7 @@ class Provider:
             task.exception()  # Everyone who waited may have left, and asyncio would log that.
 
     async def aclose(self) -> None:
+        """Cancel shared work and close the connections."""
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -68,6 +71,7 @@ class Provider:
             await client.aclose()
 
     async def fetch(self, url: str, method: str = "GET", **request: Any) -> dict[str, Any]:
+        """The JSON object at a URL. Raises `VerifierUnavailable`."""
         if self._client is None:
             self._client = httpx2.AsyncClient(
                 # Uncompressed, so that the size limit bounds memory.

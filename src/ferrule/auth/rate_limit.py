@@ -6,8 +6,8 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 
-from ferrule.auth.cache import fingerprint
 from ferrule.auth.refusal import Refusal
+from ferrule.auth.verifier import fingerprint
 from ferrule.caller import Caller, owner_of
 from ferrule.errors import SettingsError
 from ferrule.store.base import Store
@@ -19,6 +19,8 @@ _LIMIT = re.compile(r"([1-9][0-9]{0,11})\s*(?:/|per)\s*(s|sec|second|m|min|minut
 
 
 class RateLimit:
+    """The limit that `MCP_RATE_LIMIT` sets."""
+
     def __init__(self, setting: str, store: Callable[[], Awaitable[Store]]) -> None:
         match = _LIMIT.fullmatch(setting.strip().lower())
         if not match:
@@ -33,6 +35,7 @@ class RateLimit:
         self._spent: set[str] = set()
 
     async def charge(self, caller: Caller | None, address: str = "") -> None:
+        """Count one request, or raise `Refusal`. A request with no caller is counted by its address."""
         # Windows follow the clock, so every replica knows when one ends without asking.
         seconds, now = _SECONDS[self._unit], time.time()
         window = int(now // seconds)

@@ -13,6 +13,8 @@ from ferrule.errors import FORBIDDEN, LIMIT_REACHED
 
 
 class Refusal(Exception):
+    """A request that is turned away before any handler runs."""
+
     def __init__(
         self,
         status: int,
@@ -30,6 +32,7 @@ class Refusal(Exception):
         self.retry_after = retry_after
 
     def as_error(self) -> MCPError:
+        """The refusal as a JSON-RPC error."""
         return MCPError(**self._error())
 
     def as_response(self, request_id: object, metadata_url: str | None, ask_for: Iterable[str]) -> Response:
@@ -73,4 +76,5 @@ def _quotable(text: str) -> str:
 
 
 def unavailable(what: str) -> Refusal:
+    """For a check that cannot be made now, so that the client keeps its token."""
     return Refusal(503, f"{what} cannot be checked right now. Try again.", retry_after=2)

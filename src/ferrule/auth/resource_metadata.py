@@ -11,6 +11,7 @@ WELL_KNOWN = "/.well-known/oauth-protected-resource"
 
 
 def metadata_url(resource_uri: str) -> str:
+    """Where a resource's metadata is served."""
     parts = urlsplit(resource_uri)
     path = quote(parts.path.rstrip("/"), safe="/%:@!$&'()*+,;=")
     return f"{parts.scheme}://{parts.netloc}{WELL_KNOWN}{path}"
@@ -24,6 +25,7 @@ def metadata_routes(
     *,
     owns_origin: bool,
 ) -> list[Route]:
+    """The routes that serve it, at each path where clients look."""
     # A plain dict, because the SDK's model would add a slash to an issuer that has no path.
     document = {
         "resource": resource_uri,

@@ -16,9 +16,8 @@ from ferrule.auth.client_metadata import (
 )
 from ferrule.auth.client_metadata.document import first_problem, locate
 from ferrule.sign_in import redirects
-from ferrule.sign_in.digests import digest, random_text
-from ferrule.sign_in.messages import OAuthError, unavailable
-from ferrule.sign_in.site import Site
+from ferrule.sign_in.config import ServerConfig
+from ferrule.sign_in.oauth import OAuthError, digest, random_text, unavailable
 
 MAX_NAME_LENGTH = 80
 MAX_CLIENT_ID_LENGTH = 3000
@@ -27,6 +26,8 @@ GRANT_TYPES = ("authorization_code", "refresh_token")
 
 @dataclass(frozen=True, slots=True)
 class Client:
+    """An MCP client that may ask users for access."""
+
     id: str
     name: str
     redirect_uris: list[str]
@@ -38,21 +39,23 @@ class Client:
 
 
 def has_document(client_id: str) -> bool:
+    """Whether a client's id is the URL of its metadata document."""
     return "://" in client_id
 
 
-class Clients:
+class ClientRegistry:
     """A registration is sealed into the client's id. Nothing is stored, so a flood fills nothing."""
 
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        self.resolver: ClientMetadataResolver = site.settings.client_resolver or ClientMetadataResolver()
+    def __init__(self, config: ServerConfig) -> None:
+        self._config = config
+        self.resolver: ClientMetadataResolver = config.settings.client_resolver or ClientMetadataResolver()
 
     async def find(self, client_id: str) -> Client:
+        """The client with this id, or raise `OAuthError`."""
         if has_document(client_id):
             return await self._from_document(client_id)
-        sealed = await self._site.unseal("client", client_id)
-        if sealed is None or not self._site.settings.dynamic_registration:
+        sealed = await self._config.unseal("client", client_id)
+        if sealed is None or not self._config.settings.dynamic_registration:
             raise OAuthError(
                 "invalid_client",
                 "The app is not registered here. Remove this server from it, and add it again.",
@@ -103,7 +106,7 @@ class Clients:
             secret=digest(secret) if secret else None,
             keys=_registered_keys(asked) if method == "private_key_jwt" else None,
         )
-        client_id = await self._site.seal("client", list(dataclasses.astuple(client)[1:]))
+        client_id = await self._config.seal("client", list(dataclasses.astuple(client)[1:]))
         if len(client_id) > MAX_CLIENT_ID_LENGTH:
             raise OAuthError(
                 "invalid_client_metadata", "The redirect URIs and keys take more than 2 KiB together."
@@ -121,7 +124,7 @@ class Clients:
         }
 
     def _usable(self, uris: list[str]) -> list[str]:
-        schemes = self._site.settings.redirect_schemes
+        schemes = self._config.settings.redirect_schemes
         return [uri for uri in dict.fromkeys(uris) if redirects.is_usable(uri, schemes)]
 
 

@@ -18,12 +18,10 @@ from ferrule.auth.client_metadata import (
 from ferrule.auth.key_set import KeySet
 from ferrule.auth.provider import Provider
 from ferrule.auth.verifier import VerifierUnavailable
-from ferrule.sign_in.clients import Clients, has_document
-from ferrule.sign_in.digests import digest, same
-from ferrule.sign_in.grants import Approval, Grants
-from ferrule.sign_in.messages import OAuthError, Parameters, unavailable
-from ferrule.sign_in.signatures import signed_claims
-from ferrule.sign_in.site import Site
+from ferrule.sign_in.clients import ClientRegistry, has_document
+from ferrule.sign_in.config import ServerConfig
+from ferrule.sign_in.grants import Approval, GrantStore
+from ferrule.sign_in.oauth import OAuthError, Parameters, digest, same, signed_claims, unavailable
 
 ASSERTION_TYPE = "urn:ietf:params:oauth:client-assertion-type:jwt-bearer"
 MAX_ASSERTION_SECONDS = 3600
@@ -32,21 +30,24 @@ MAX_KEY_SETS = 1000
 
 @dataclass(frozen=True, slots=True)
 class Credentials:
+    """Who a client says it is, and the assertion that it signed, if any."""
+
     client_id: str
     assertion: str | None
 
 
-class Authenticator:
+class ClientAuthenticator:
     """Works in two steps, so that a request with no live code or token fetches and writes nothing."""
 
-    def __init__(self, site: Site, clients: Clients, grants: Grants) -> None:
-        self._site = site
+    def __init__(self, config: ServerConfig, clients: ClientRegistry, grants: GrantStore) -> None:
+        self._config = config
         self._clients = clients
         self._grants = grants
         self._provider = Provider()
         self._key_sets: OrderedDict[str, KeySet] = OrderedDict()
 
     async def aclose(self) -> None:
+        """Stop fetching clients' keys."""
         await self._provider.aclose()
 
     async def read(self, form: Parameters, authorization: str) -> Credentials:
@@ -82,7 +83,7 @@ class Authenticator:
         if client.keys is None:
             raise OAuthError("invalid_grant", "The client's keys are gone. Sign in again.")
         keys = self._key_set(client.keys)
-        audience = [self._site.issuer, self._site.url("token"), self._site.url("revoke")]
+        audience = [self._config.issuer, self._config.url("token"), self._config.url("revoke")]
         try:
             claims = await signed_claims(credentials.assertion, keys, issuer=client.id, audience=audience)
         except jwt.PyJWTError as error:

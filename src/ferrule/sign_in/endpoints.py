@@ -18,15 +18,15 @@ from ferrule.auth.key_set import ALGORITHMS
 from ferrule.auth.verifier import VerifierUnavailable
 from ferrule.errors import StoreError
 from ferrule.sign_in import pages
-from ferrule.sign_in.browser import Browser
-from ferrule.sign_in.clients import GRANT_TYPES, Clients
-from ferrule.sign_in.credentials import Authenticator, Credentials
-from ferrule.sign_in.grants import Grants
-from ferrule.sign_in.messages import MAX_REQUEST_BYTES, NO_STORE, OAuthError, Parameters, unavailable
-from ferrule.sign_in.policy import Policy
-from ferrule.sign_in.site import Site
-from ferrule.sign_in.tokens import Tokens
-from ferrule.sign_in.upstream import Upstream
+from ferrule.sign_in.clients import GRANT_TYPES, ClientRegistry
+from ferrule.sign_in.config import ServerConfig
+from ferrule.sign_in.credentials import ClientAuthenticator, Credentials
+from ferrule.sign_in.flow import AuthorizationFlow
+from ferrule.sign_in.grants import GrantStore
+from ferrule.sign_in.identity_provider import IdentityProvider
+from ferrule.sign_in.oauth import MAX_REQUEST_BYTES, NO_STORE, OAuthError, Parameters, unavailable
+from ferrule.sign_in.policy import AccessRules
+from ferrule.sign_in.tokens import TokenService
 
 logger = logging.getLogger("ferrule.sign_in")
 
@@ -37,31 +37,35 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 class Endpoints:
-    def __init__(self, site: Site, policy: Policy) -> None:
-        self.site = site
-        grants = Grants(site)
-        self._upstream = Upstream(site.settings, policy.claim_names)
-        self._clients = Clients(site)
-        self._authenticator = Authenticator(site, self._clients, grants)
-        self._browser = Browser(site, policy, self._clients, grants, self._upstream)
-        self.tokens = Tokens(site, policy, grants, self._authenticator)
+    """The parts of the authorization server, and the routes that reach them."""
+
+    def __init__(self, config: ServerConfig, policy: AccessRules) -> None:
+        self.config = config
+        grants = GrantStore(config)
+        self._provider = IdentityProvider(config.settings, policy.claim_names)
+        self._clients = ClientRegistry(config)
+        self._authenticator = ClientAuthenticator(config, self._clients, grants)
+        self._flow = AuthorizationFlow(config, policy, self._clients, grants, self._provider)
+        self.tokens = TokenService(config, policy, grants, self._authenticator)
         self._logged_at = -math.inf
 
     async def aclose(self) -> None:
-        await self._upstream.aclose()
+        """Close the connections to other servers."""
+        await self._provider.aclose()
         await self._authenticator.aclose()
 
     def routes(self) -> list[Route]:
-        base = f"{self.site.runtime.prefix}/oauth"
+        """The routes, with paths that count from the root of the origin."""
+        base = f"{self.config.prefix}/oauth"
         routes = [
-            Route(WELL_KNOWN + unquote(self.site.path), self._metadata),
-            self._route("GET", f"{base}/authorize", self._browser.authorize, pages.failure),
-            self._route("POST", f"{base}/consent", self._browser.consent, pages.failure),
-            self._route("GET", f"{base}/callback", self._browser.callback, pages.failure),
+            Route(WELL_KNOWN + unquote(self.config.path), self._metadata),
+            self._route("GET", f"{base}/authorize", self._flow.authorize, pages.failure),
+            self._route("POST", f"{base}/consent", self._flow.consent, pages.failure),
+            self._route("GET", f"{base}/callback", self._flow.callback, pages.failure),
             self._route("POST", f"{base}/token", self._token, _as_json),
             self._route("POST", f"{base}/revoke", self._revoke, _as_json),
         ]
-        if self.site.settings.dynamic_registration:
+        if self.config.settings.dynamic_registration:
             routes.append(self._route("POST", f"{base}/register", self._register, _as_json))
         return routes
 
@@ -88,12 +92,12 @@ class Endpoints:
 
     async def _metadata(self, request: Request) -> Response:
         # A plain dict, because the SDK's model would tidy the issuer, which clients compare as text.
-        site = self.site
+        config = self.config
         document: dict[str, Any] = {
-            "issuer": site.issuer,
-            "authorization_endpoint": site.url("authorize"),
-            "token_endpoint": site.url("token"),
-            "revocation_endpoint": site.url("revoke"),
+            "issuer": config.issuer,
+            "authorization_endpoint": config.url("authorize"),
+            "token_endpoint": config.url("token"),
+            "revocation_endpoint": config.url("revoke"),
             "response_types_supported": ["code"],
             "response_modes_supported": ["query"],
             "grant_types_supported": GRANT_TYPES,
@@ -104,10 +108,10 @@ class Endpoints:
         for endpoint in ("token_endpoint", "revocation_endpoint"):
             document[f"{endpoint}_auth_methods_supported"] = _AUTH_METHODS
             document[f"{endpoint}_auth_signing_alg_values_supported"] = sorted(ALGORITHMS)
-        if site.settings.dynamic_registration:
-            document["registration_endpoint"] = site.url("register")
+        if config.settings.dynamic_registration:
+            document["registration_endpoint"] = config.url("register")
         # Not every scope: some clients ask for all that are listed.
-        if scopes := site.runtime.settings.auth.initial_scopes:
+        if scopes := config.auth.initial_scopes:
             document["scopes_supported"] = scopes
         return JSONResponse(document, headers={"cache-control": "max-age=300"})
 
@@ -115,7 +119,7 @@ class Endpoints:
         credentials, form = await self._read(request)
         if form["grant_type"] not in GRANT_TYPES:
             raise OAuthError("unsupported_grant_type", f"The grant_type must be {' or '.join(GRANT_TYPES)}.")
-        self.site.check_resource(form)
+        self.config.check_resource(form)
         issue = self.tokens.redeem if form["grant_type"] == "authorization_code" else self.tokens.refresh
         answer = await issue(credentials, form)
         return JSONResponse(answer.model_dump(exclude_none=True), headers=NO_STORE)

@@ -10,9 +10,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from ferrule.sign_in.digests import digest, random_text
-from ferrule.sign_in.messages import OAuthError, unavailable
-from ferrule.sign_in.site import Site
+from ferrule.sign_in.config import ServerConfig
+from ferrule.sign_in.oauth import OAuthError, digest, random_text, unavailable
 
 CODE_SECONDS = 120
 MAX_CODES = 10_000
@@ -24,6 +23,8 @@ USED, RATES = "sign-in:used", "sign-in:rates"
 
 
 class Record(BaseModel):
+    """A value that is sealed into the store."""
+
     model_config = ConfigDict(frozen=True)
 
 
@@ -46,12 +47,16 @@ class Approval(Record):
 
 
 class Rotation(Record):
+    """The last use of a refresh token: its digest, what its successor derives from, and when."""
+
     spent: str
     salt: str
     at: float
 
 
 class Access(Record):
+    """What one access token allows."""
+
     scopes: list[str]
     expires_at: float
 
@@ -68,16 +73,20 @@ class Grant(Record):
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class StoredGrant:
+    """A grant, with its key and the text that a swap must find there."""
+
     key: str
     grant: Grant
     text: str
 
 
-class Grants:
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        self._store = site.runtime.store
+class GrantStore:
+    """Reads and writes the records of sign-ins."""
+
+    def __init__(self, config: ServerConfig) -> None:
+        self._config = config
+        self._store = config.store
 
     async def first_use(self, approval: Approval, name: str, seconds: float) -> bool:
         """Whether this is the first call with that name. The rate limit is what bounds these records."""
@@ -89,10 +98,11 @@ class Grants:
         return await store.add(USED, digest(name), mark, seconds) == mark
 
     async def add_code(self, approval: Approval) -> str:
+        """A new authorization code for this approval."""
         store, code = await self._store(), random_text()
         if (
             await store.count(CODES) >= MAX_CODES
-            or await store.count(GRANTS) >= self._site.settings.max_grants
+            or await store.count(GRANTS) >= self._config.settings.max_grants
         ):
             raise unavailable("The server holds as many sign-ins as it may. See SIGN_IN_MAX_GRANTS.")
         key = digest(code)
@@ -100,17 +110,19 @@ class Grants:
         return code
 
     async def find_code(self, code: str) -> Approval | None:
+        """What a live code stands for."""
         key = digest(code)
         data = await self._unseal("code", key, await (await self._store()).get(CODES, key))
         return Approval.model_validate(data) if data else None
 
     async def spend_code(self, code: str) -> bool:
+        """Use a code up. Of racing calls, one gets True."""
         return await (await self._store()).take(CODES, digest(code)) is not None
 
     async def add(self, key: str, grant: Grant) -> list[str]:
         """Returns the keys of the user's oldest grants, if some must go to make room."""
         store, user = await self._store(), self._user(grant.approval)
-        lifetime = self._site.settings.lifetime_seconds
+        lifetime = self._config.settings.lifetime_seconds
         # Stored first, or a racing sign-in could drop it from the list as revoked.
         await store.add(GRANTS, key, await self._seal("grant", key, grant), _remaining(grant))
         while True:
@@ -122,29 +134,31 @@ class Grants:
             if await store.swap(USERS, user, old, json.dumps(keys[-MAX_GRANTS_PER_USER:]), lifetime):
                 return list(keys[:-MAX_GRANTS_PER_USER])
 
-    async def find(self, key: str) -> Stored | None:
+    async def find(self, key: str) -> StoredGrant | None:
+        """The live grant with this key."""
         text = await (await self._store()).get(GRANTS, key)
         data = await self._unseal("grant", key, text)
-        return Stored(key, Grant.model_validate(data), text) if data and text else None
+        return StoredGrant(key, Grant.model_validate(data), text) if data and text else None
 
-    async def replace(self, old: Stored, new: Grant) -> bool:
+    async def replace(self, old: StoredGrant, new: Grant) -> bool:
         """False if the grant changed or was revoked since it was read."""
         text = await self._seal("grant", old.key, new)
         return await (await self._store()).swap(GRANTS, old.key, old.text, text, _remaining(new))
 
     async def remove(self, key: str) -> bool:
+        """Delete a grant. False if there was none."""
         return await (await self._store()).take(GRANTS, key) is not None
 
     def _user(self, approval: Approval) -> str:
-        return digest(f"{self._site.id} {approval.claims['sub']}")
+        return digest(f"{self._config.id} {approval.claims['sub']}")
 
     # The key is sealed in, so that a record copied under another key is worthless.
 
     async def _seal(self, kind: str, key: str, record: Record) -> str:
-        return await self._site.seal(kind, [key, record.model_dump()])
+        return await self._config.seal(kind, [key, record.model_dump()])
 
     async def _unseal(self, kind: str, key: str, text: str | None) -> Any:
-        sealed = await self._site.unseal(kind, text)
+        sealed = await self._config.unseal(kind, text)
         return sealed[1] if sealed and sealed[0] == key else None
 
 

@@ -9,7 +9,7 @@ from importlib import resources
 from starlette.responses import HTMLResponse, Response
 
 from ferrule.sign_in import redirects
-from ferrule.sign_in.messages import NO_STORE, OAuthError
+from ferrule.sign_in.oauth import NO_STORE, OAuthError
 
 _STYLE = (resources.files("ferrule.sign_in") / "pages.css").read_text(encoding="utf-8")
 _STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
@@ -38,6 +38,7 @@ def consent(
     provider_scopes: Sequence[str],
     ticket: str,
 ) -> Response:
+    """The page on which a user allows or denies a client."""
     host, on_device = redirects.destination(redirect_uri)
     source = (
         f"Name given by <strong>{escape(publisher)}</strong>"
@@ -76,6 +77,7 @@ def consent(
 
 
 def failure(error: OAuthError, back: str | None = None) -> Response:
+    """The page for a sign-in that failed, with a link `back` to the client if it has one."""
     link = ""
     if back:
         host = redirects.destination(back)[0]
@@ -88,6 +90,7 @@ def failure(error: OAuthError, back: str | None = None) -> Response:
 
 
 def redirect(url: str) -> Response:
+    """Send the browser on."""
     return Response(status_code=303, headers={**_HEADERS, "location": url})
 
 

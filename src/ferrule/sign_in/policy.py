@@ -8,7 +8,9 @@ from ferrule.settings import Auth, SignIn
 Claims = Mapping[str, Any]
 
 
-class Policy:
+class AccessRules:
+    """The rules in `SIGN_IN_ALLOW`, `SIGN_IN_DENY` and `SIGN_IN_SCOPES`."""
+
     def __init__(self, settings: SignIn, auth: Auth) -> None:
         self._settings = settings
         self._implied = auth.implied_scopes
@@ -27,6 +29,12 @@ class Policy:
         email = str(claims.get("email", "")).lower()
         if _any_matches(self._settings.deny, {**claims, "email": email, "email_verified": True}):
             return "a rule in SIGN_IN_DENY matches"
+        for rule in self._settings.deny:
+            name = rule.partition("=")[0] if "=" in rule else "email"
+            if claim(claims, name) is None:
+                return (
+                    f"the provider sent no {name} claim, so the rule {rule} in SIGN_IN_DENY cannot be checked"
+                )
         if not _any_matches(self._settings.allow, claims):
             unverified = _any_matches(self._settings.allow, {**claims, "email_verified": True})
             return (
@@ -39,6 +47,7 @@ class Policy:
         return None
 
     def tenant(self, claims: Claims) -> str | None:
+        """The user's tenant, if the server has a claim for that."""
         return _as_text(claims.get(self._tenant_claim)) if self._tenant_claim else None
 
     def permitted(self, claims: Claims, asked: Iterable[str]) -> list[str]:

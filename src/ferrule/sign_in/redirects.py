@@ -23,10 +23,12 @@ RULE = (
 
 
 def is_loopback(uri: str) -> bool:
+    """Whether it is an http URL on the user's own device."""
     return _LOOPBACK.fullmatch(uri) is not None
 
 
 def is_usable(uri: str, schemes: Collection[str]) -> bool:
+    """Whether a code may be sent there at all. `schemes` are the apps' own that are admitted."""
     if len(uri) > MAX_LENGTH:
         return False
     found = _OTHER.fullmatch(uri)

@@ -1,74 +1,94 @@
-"""What the guard sees of the authorization server."""
+"""The authorization server as the rest of Ferrule uses it."""
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from starlette.routing import Route
 
 from ferrule.auth.provider import is_secure_url
 from ferrule.auth.verifier import VerifierUnavailable
 from ferrule.caller import Caller
+from ferrule.catalog import Catalog
 from ferrule.errors import SettingsError
-from ferrule.settings import SignIn
+from ferrule.settings import Settings, SignIn
+from ferrule.sign_in.config import ServerConfig
 from ferrule.sign_in.endpoints import Endpoints
-from ferrule.sign_in.policy import Policy
+from ferrule.sign_in.identity_provider import IdentityProvider
+from ferrule.sign_in.policy import AccessRules
 from ferrule.sign_in.redirects import NEVER
-from ferrule.sign_in.site import Site
-from ferrule.sign_in.upstream import Upstream
-
-if TYPE_CHECKING:
-    from ferrule.runtime import Runtime
+from ferrule.store.base import RecordStore
+from ferrule.store.sealing import Sealer
 
 logger = logging.getLogger("ferrule.sign_in")
 
 
 class AuthorizationServer:
-    def __init__(self, runtime: "Runtime") -> None:
-        _validate(runtime.settings.sign_in)
-        self._runtime = runtime
-        self._policy = Policy(runtime.settings.sign_in, runtime.settings.auth)
+    """Signs users in for MCP clients, and verifies the tokens that it gave them.
+
+    `address` returns the app's resource URI and the prefix under which it is mounted.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        settings: Settings,
+        catalog: Catalog,
+        store: Callable[[], Awaitable[RecordStore]],
+        sealer: Sealer,
+        address: Callable[[], tuple[str, str]],
+    ) -> None:
+        _validate(settings.sign_in)
+        self._settings, self._catalog = settings, catalog
+        self._config: Callable[[], ServerConfig] = lambda: ServerConfig(
+            name, settings, store, sealer, *address()
+        )
+        self._policy = AccessRules(settings.sign_in, settings.auth)
 
     @cached_property
     def _endpoints(self) -> Endpoints:
         """Made on first use, because mounting an app changes its address."""
-        return Endpoints(Site(self._runtime), self._policy)
+        return Endpoints(self._config(), self._policy)
 
     @property
     def issuer(self) -> str:
-        return self._endpoints.site.issuer
+        """The URL by which clients know this server."""
+        return self._endpoints.config.issuer
 
     def routes(self) -> list[Route]:
+        """The routes, which need no token."""
         return self._endpoints.routes()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        """Log what the operator must know, and close the connections at the end."""
         async with contextlib.aclosing(self._endpoints) as endpoints:
-            logger.info("The provider must allow the redirect URI %s", endpoints.site.url("callback"))
+            logger.info("The provider must allow the redirect URI %s", endpoints.config.url("callback"))
             for problem in self._scopes_for_nobody():
                 logger.warning("%s", problem)
             yield
 
     async def verify(self, token: str) -> Caller:
+        """The holder of one of this server's access tokens."""
         return await self._endpoints.tokens.verify(token)
 
     async def check(self) -> list[str]:
+        """What stands in the way of signing in now."""
         problems = self._scopes_for_nobody()
         try:
-            Site(self._runtime)
-            async with contextlib.aclosing(Upstream(self._runtime.settings.sign_in, ())) as upstream:
-                await upstream.check()
+            self._config()
+            async with contextlib.aclosing(IdentityProvider(self._settings.sign_in, ())) as provider:
+                await provider.check()
         except (SettingsError, VerifierUnavailable) as error:
             problems.append(str(error))
         return problems
 
     def _scopes_for_nobody(self) -> list[str]:
-        auth = self._runtime.settings.auth
+        auth = self._settings.auth
         if auth.api_keys or auth.verifiers or auth.server_url or auth.issuer:
             return []  # Such scopes may be meant for callers who do not sign in here.
-        needed = {scope for entry in self._runtime.catalog.entries() for scope in entry.scopes}
+        needed = {scope for entry in self._catalog.entries() for scope in entry.scopes}
         return [
             f"Nobody can get the scope {scope}. Say who may: SIGN_IN_SCOPES='{scope} for name@example.com'."
             for scope in sorted(needed - self._policy.scopes)

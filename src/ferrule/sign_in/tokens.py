@@ -11,16 +11,14 @@ import time
 
 from mcp.shared.auth import OAuthToken
 
-from ferrule.auth.cache import TokenCache, fingerprint
 from ferrule.auth.claims import EXPIRED
-from ferrule.auth.verifier import InvalidToken
+from ferrule.auth.verifier import InvalidToken, TokenCache, fingerprint
 from ferrule.caller import Caller
-from ferrule.sign_in.credentials import Authenticator, Credentials
-from ferrule.sign_in.digests import derive, digest, random_text, same
-from ferrule.sign_in.grants import Access, Grant, Grants, Rotation, Stored
-from ferrule.sign_in.messages import OAuthError, Parameters
-from ferrule.sign_in.policy import Policy
-from ferrule.sign_in.site import Site
+from ferrule.sign_in.config import ServerConfig
+from ferrule.sign_in.credentials import ClientAuthenticator, Credentials
+from ferrule.sign_in.grants import Access, Grant, GrantStore, Rotation, StoredGrant
+from ferrule.sign_in.oauth import OAuthError, Parameters, derive, digest, random_text, same
+from ferrule.sign_in.policy import AccessRules
 
 logger = logging.getLogger("ferrule.sign_in")
 
@@ -33,16 +31,25 @@ _REFRESH = re.compile(r"frt_([\w-]{43})\.[\w-]{43}", re.ASCII)
 _VERIFIER = re.compile(r"[\w.~-]{43,128}", re.ASCII)
 
 
-class Tokens:
-    def __init__(self, site: Site, policy: Policy, grants: Grants, authenticator: Authenticator) -> None:
-        self._site = site
-        self._settings = site.settings
+class TokenService:
+    """Issues tokens, and checks them."""
+
+    def __init__(
+        self,
+        config: ServerConfig,
+        policy: AccessRules,
+        grants: GrantStore,
+        authenticator: ClientAuthenticator,
+    ) -> None:
+        self._config = config
+        self._settings = config.settings
         self._policy = policy
         self._grants = grants
         self._authenticator = authenticator
         self._verified = TokenCache()
 
     async def verify(self, token: str) -> Caller:
+        """The holder of an access token."""
         name = fingerprint(token)
         if caller := self._verified.get(name):
             return caller
@@ -70,6 +77,7 @@ class Tokens:
         return caller
 
     async def redeem(self, credentials: Credentials, form: Parameters) -> OAuthToken:
+        """Exchange an authorization code for the first tokens of a sign-in."""
         code, verifier = form["code"], form["code_verifier"]
         # Derived, so that a second use of the code finds the grant, yet only with the right verifier.
         family = derive(code, verifier)
@@ -100,6 +108,7 @@ class Tokens:
         return answer
 
     async def refresh(self, credentials: Credentials, form: Parameters) -> OAuthToken:
+        """Exchange a refresh token for new tokens."""
         token = form["refresh_token"]
         family = found[1] if (found := _REFRESH.fullmatch(token)) else None
         stored = await self._grants.find(digest(family)) if family else None
@@ -174,7 +183,7 @@ class Tokens:
         )
         return grant.model_copy(update={"access": dict(newest)}), answer
 
-    async def _end_for_reuse(self, stored: Stored, what: str) -> None:
+    async def _end_for_reuse(self, stored: StoredGrant, what: str) -> None:
         subject = stored.grant.approval.claims["sub"]
         logger.warning("A spent %s of user %r was used again, so that sign-in is revoked.", what, subject)
         await self._end(stored.key)

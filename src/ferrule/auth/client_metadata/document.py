@@ -25,6 +25,8 @@ class ClientMetadataUnavailable(Exception):
 
 
 class Location(NamedTuple):
+    """The parts of a URL that `locate` accepted."""
+
     host: str
     port: int
     target: str
@@ -66,6 +68,7 @@ class ClientMetadata(BaseModel):
 
 
 def read_document(url: str, body: bytes) -> ClientMetadata:
+    """Validate the document that `url` served."""
     try:
         document = ClientMetadata.model_validate_json(body)
     except ValidationError as error:
@@ -76,5 +79,6 @@ def read_document(url: str, body: bytes) -> ClientMetadata:
 
 
 def first_problem(error: ValidationError) -> str:
+    """One line for the first of a validation's errors."""
     problem = error.errors()[0]
     return f"{problem['loc'][0]}: {problem['msg']}" if problem["loc"] else problem["msg"]

@@ -12,13 +12,12 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from ferrule.sign_in import pages, redirects
-from ferrule.sign_in.clients import Client, Clients, has_document
-from ferrule.sign_in.digests import derive, digest, random_text, same
-from ferrule.sign_in.grants import Approval, Grants, Request
-from ferrule.sign_in.messages import OAuthError, Parameters
-from ferrule.sign_in.policy import Policy
-from ferrule.sign_in.site import Site, same_url
-from ferrule.sign_in.upstream import BadAnswer, Upstream
+from ferrule.sign_in.clients import Client, ClientRegistry, has_document
+from ferrule.sign_in.config import ServerConfig, same_url
+from ferrule.sign_in.grants import Approval, GrantStore, Request
+from ferrule.sign_in.identity_provider import IdentityProvider, SignInFailed
+from ferrule.sign_in.oauth import OAuthError, Parameters, derive, digest, random_text, same
+from ferrule.sign_in.policy import AccessRules
 
 logger = logging.getLogger("ferrule.sign_in")
 
@@ -33,17 +32,24 @@ _START_AGAIN = (
 )
 
 
-class Browser:
+class AuthorizationFlow:
+    """The endpoints that a user's browser visits."""
+
     def __init__(
-        self, site: Site, policy: Policy, clients: Clients, grants: Grants, upstream: Upstream
+        self,
+        config: ServerConfig,
+        policy: AccessRules,
+        clients: ClientRegistry,
+        grants: GrantStore,
+        provider: IdentityProvider,
     ) -> None:
-        self._site = site
+        self._config = config
         self._policy = policy
         self._clients = clients
         self._grants = grants
-        self._upstream = upstream
+        self._provider = provider
         # The prefix keeps a neighbouring subdomain from planting a cookie. Plain http cannot have it.
-        prefix = "__Host-" if site.secure else ""
+        prefix = "__Host-" if config.secure else ""
         self._browser_cookie = f"{prefix}ferrule-browser"
         self._approval_cookie = f"{prefix}ferrule-approval-"
 
@@ -57,7 +63,7 @@ class Browser:
             flow = {"request": request.model_dump(), "state": state}
             browser = http.cookies.get(self._browser_cookie, "")
             browser = browser if _32_BYTES.fullmatch(browser) else random_text()
-            ticket = await self._site.seal("consent", {**flow, "browser": digest(browser)}, STEP_SECONDS)
+            ticket = await self._config.seal("consent", {**flow, "browser": digest(browser)}, STEP_SECONDS)
             if len(state or "") > MAX_STATE_LENGTH or len(ticket) > MAX_COOKIE_BYTES:
                 state = None
                 raise OAuthError(
@@ -69,22 +75,23 @@ class Browser:
             # Anyone can register any site, so sending a browser there unasked would be an open redirect.
             return pages.redirect(back) if redirects.is_loopback(uri) else pages.failure(error, back)
         response = pages.consent(
-            server=self._site.runtime.name,
-            server_host=self._site.host,
+            server=self._config.name,
+            server_host=self._config.host,
             client=client.name,
             publisher=urlsplit(client.id).hostname if has_document(client.id) else None,
             redirect_uri=uri,
             scopes=request.scopes,
-            provider=urlsplit(self._upstream.issuer).netloc,
-            provider_scopes=self._upstream.scopes,
+            provider=urlsplit(self._provider.issuer).netloc,
+            provider_scopes=self._provider.scopes,
             ticket=ticket,
         )
         self._set_cookie(response, self._browser_cookie, browser)
         return response
 
     async def consent(self, http: HttpRequest) -> Response:
+        """Take the user's decision, and send the browser on to the provider or back to the client."""
         form = Parameters(await http.body())
-        flow = await self._site.unseal("consent", form.get("ticket"))
+        flow = await self._config.unseal("consent", form.get("ticket"))
         browser = http.cookies.get(self._browser_cookie, "")
         if not flow or not same(flow.pop("browser"), digest(browser)) or not self._from_our_page(http):
             raise OAuthError("invalid_request", _START_AGAIN, 403)
@@ -93,7 +100,7 @@ class Browser:
         secret = random_text()
         state = derive(secret, "state")
         response = pages.redirect(
-            await self._upstream.authorization_url(self._site.url("callback"), state, secret)
+            await self._provider.authorization_url(self._config.url("callback"), state, secret)
         )
         # Abandoned sign-ins would pile up until a proxy refuses the Cookie header. The oldest come first.
         others = [
@@ -103,7 +110,7 @@ class Browser:
         ]
         for name in others[: 1 - MAX_OPEN_SIGN_INS]:
             self._set_cookie(response, name, "", seconds=0)
-        approval = await self._site.seal("approval", {**flow, "secret": secret}, STEP_SECONDS)
+        approval = await self._config.seal("approval", {**flow, "secret": secret}, STEP_SECONDS)
         self._set_cookie(response, self._approval_cookie + state, approval)
         return response
 
@@ -111,31 +118,31 @@ class Browser:
         """Go on only in the browser that approved this very request."""
         query = Parameters(http.scope["query_string"])
         state = query["state"]
-        flow = await self._site.unseal("approval", http.cookies.get(self._approval_cookie + state))
+        flow = await self._config.unseal("approval", http.cookies.get(self._approval_cookie + state))
         if not flow or not same(derive(flow["secret"], "state"), state):
             raise OAuthError("invalid_request", _START_AGAIN, 403)
         try:
             response = await self._conclude(flow, query)
-        except BadAnswer as error:
+        except SignInFailed as error:
             logger.warning("A sign-in failed at the provider: %s.", error)
             response = self._failure(flow, "The provider did not confirm who you are.")
         self._set_cookie(response, self._approval_cookie + state, "", seconds=0)
         return response
 
     async def _conclude(self, flow: dict[str, Any], query: Parameters) -> Response:
-        await self._upstream.check_origin(query.get("iss"))
+        await self._provider.check_origin(query.get("iss"))
         if query.get("error") == "access_denied":
             return self._finish(
                 flow, error="access_denied", error_description="The provider refused the sign-in."
             )
         if "error" in query:
-            raise BadAnswer(f"it answered {query['error']!r:.100}, {query.get('error_description')!r:.300}")
-        claims = await self._upstream.identify(self._site.url("callback"), query["code"], flow["secret"])
+            raise SignInFailed(
+                f"it answered {query['error']!r:.100}, {query.get('error_description')!r:.300}"
+            )
+        claims = await self._provider.identify(self._config.url("callback"), query["code"], flow["secret"])
         if objection := self._policy.objection(claims):
             logger.warning("User %r may not sign in: %s.", claims["sub"], objection)
-            return self._failure(
-                flow, f"This account may not use {self._site.runtime.name}. Ask whoever runs it."
-            )
+            return self._failure(flow, f"This account may not use {self._config.name}. Ask whoever runs it.")
         request = Request.model_validate(flow["request"])
         scopes = self._policy.permitted(claims, request.scopes)
         approval = Approval(request=request.model_copy(update={"scopes": scopes}), claims=claims)
@@ -155,7 +162,7 @@ class Browser:
     def _redirect_uri(self, client: Client, query: Parameters) -> str:
         only = client.redirect_uris[0] if len(client.redirect_uris) == 1 else None
         uri = query.get("redirect_uri", only) or query["redirect_uri"]
-        if not redirects.is_usable(uri, self._site.settings.redirect_schemes):
+        if not redirects.is_usable(uri, self._config.settings.redirect_schemes):
             raise OAuthError("invalid_request", redirects.RULE)
         if not redirects.is_registered(uri, client.redirect_uris):
             raise OAuthError("invalid_request", "The redirect_uri is not one that the app registered.")
@@ -166,8 +173,8 @@ class Browser:
             raise OAuthError("unsupported_response_type", "The response_type must be code.")
         if query.get("code_challenge_method") != "S256" or not _32_BYTES.fullmatch(query["code_challenge"]):
             raise OAuthError("invalid_request", "A code_challenge made with the method S256 is required.")
-        self._site.check_resource(query)
-        asked = query.get("scope", "").split() or self._site.runtime.settings.auth.initial_scopes
+        self._config.check_resource(query)
+        asked = query.get("scope", "").split() or self._config.auth.initial_scopes
         return Request(
             client=digest(client.id),
             client_signs=client.keys is not None,
@@ -180,9 +187,9 @@ class Browser:
 
     def _from_our_page(self, http: HttpRequest) -> bool:
         """Cookies are shared among the ports of a host, so on loopback they alone prove little."""
-        origin = http.headers.get("origin", self._site.origin)
+        origin = http.headers.get("origin", self._config.origin)
         return http.headers.get("sec-fetch-site", "same-origin") == "same-origin" and same_url(
-            origin, self._site.origin
+            origin, self._config.origin
         )
 
     def _finish(self, flow: dict[str, Any], **values: str) -> Response:
@@ -197,9 +204,9 @@ class Browser:
         )
 
     def _back(self, uri: str, state: str | None, **values: str) -> str:
-        return redirects.with_query(uri, **values, state=state, iss=self._site.issuer)
+        return redirects.with_query(uri, **values, state=state, iss=self._config.issuer)
 
     def _set_cookie(self, response: Response, name: str, value: str, seconds: int = STEP_SECONDS) -> None:
         response.set_cookie(
-            name, value, max_age=seconds, secure=self._site.secure, httponly=True, samesite="lax"
+            name, value, max_age=seconds, secure=self._config.secure, httponly=True, samesite="lax"
         )

@@ -1,4 +1,4 @@
-"""This server as a client of the OpenID Connect provider. The provider's tokens never leave this file."""
+"""This server as a client of the identity provider."""
 
 import asyncio
 import json
@@ -14,10 +14,9 @@ from ferrule.auth.key_set import RETRY_SECONDS, KeySet
 from ferrule.auth.provider import NoDocument, Provider, is_secure_url
 from ferrule.auth.verifier import VerifierUnavailable
 from ferrule.settings import SignIn
-from ferrule.sign_in.digests import derive, digest
+from ferrule.sign_in.oauth import derive, digest, signed_claims
 from ferrule.sign_in.policy import claim
 from ferrule.sign_in.redirects import with_query
-from ferrule.sign_in.signatures import signed_claims
 
 METADATA_SECONDS = 3600
 MAX_CLAIMS_BYTES = 64 * 1024
@@ -30,11 +29,11 @@ _ABOUT_THE_TOKEN = frozenset(
 _NOT_KEPT = _ABOUT_THE_TOKEN | {"_claim_sources"}
 
 
-class BadAnswer(Exception):
+class SignInFailed(Exception):
     """The provider's answer does not prove who the user is. The text goes only to the log."""
 
 
-class Upstream:
+class IdentityProvider:
     """Each sign-in has a secret, which the browser carries sealed. Its nonce and verifier derive from it."""
 
     def __init__(self, settings: SignIn, claim_names: Collection[str]) -> None:
@@ -49,13 +48,16 @@ class Upstream:
         self._rediscover_at = -math.inf
 
     async def aclose(self) -> None:
+        """Close the connections."""
         await self._provider.aclose()
         self._discovery = None
 
     async def check(self) -> None:
+        """Raise `VerifierUnavailable` if the provider's metadata or keys cannot be fetched."""
         await self._keys.current()
 
     async def authorization_url(self, callback: str, state: str, secret: str) -> str:
+        """Where the browser goes to sign in."""
         return with_query(
             (await self._metadata())["authorization_endpoint"],
             response_type="code",
@@ -72,10 +74,10 @@ class Upstream:
         """RFC 9207: a response must not come from another provider."""
         promised = (await self._metadata()).get("authorization_response_iss_parameter_supported") is True
         if iss != self.issuer and (promised or iss is not None):
-            raise BadAnswer(f"the iss parameter is {iss!r:.200}")
+            raise SignInFailed(f"the iss parameter is {iss!r:.200}")
 
     async def identify(self, callback: str, code: str, secret: str) -> dict[str, Any]:
-        """The user's claims. Raises `BadAnswer` or `VerifierUnavailable`."""
+        """The user's claims. Raises `SignInFailed` or `VerifierUnavailable`."""
         metadata = await self._metadata()
         # Before the code is spent, so that a reload works after an outage.
         await self._keys.current()
@@ -86,7 +88,7 @@ class Upstream:
             claims = _merge(claims, await self._user_info(str(endpoint), tokens.get("access_token")))
         claims = {name: value for name, value in claims.items() if name not in _NOT_KEPT}
         if len(json.dumps(claims)) > MAX_CLAIMS_BYTES:
-            raise BadAnswer(f"the user's claims are larger than {MAX_CLAIMS_BYTES} bytes")
+            raise SignInFailed(f"the user's claims are larger than {MAX_CLAIMS_BYTES} bytes")
         return claims
 
     async def _redeem(
@@ -109,25 +111,25 @@ class Upstream:
             return await self._provider.fetch(metadata["token_endpoint"], "POST", data=form, auth=basic)
         except NoDocument as error:
             if error.status in (400, 401):
-                raise BadAnswer(f"{error}: the code, or else SIGN_IN_CLIENT_SECRET, is wrong") from None
+                raise SignInFailed(f"{error}: the code, or else SIGN_IN_CLIENT_SECRET, is wrong") from None
             raise
 
     async def _read_id_token(self, token: object, nonce: str) -> dict[str, Any]:
         if not isinstance(token, str) or not token.isascii():
-            raise BadAnswer("it sent no ID token")
+            raise SignInFailed("it sent no ID token")
         try:
             claims = await signed_claims(token, self._keys, issuer=self.issuer, audience=[self._client_id])
         except jwt.PyJWTError as error:
-            raise BadAnswer(f"its ID token is not valid: {error}") from None
+            raise SignInFailed(f"its ID token is not valid: {error}") from None
         if claims.get("nonce") != nonce:
-            raise BadAnswer("its ID token is for another sign-in")
+            raise SignInFailed("its ID token is for another sign-in")
         if claims.get("azp", self._client_id) != self._client_id or not claims["sub"]:
-            raise BadAnswer("its ID token is for another client, or names nobody")
+            raise SignInFailed("its ID token is for another client, or names nobody")
         return claims
 
     async def _user_info(self, endpoint: str, access_token: object) -> dict[str, Any]:
         if not isinstance(access_token, str) or not (access_token.isascii() and access_token.isprintable()):
-            raise BadAnswer("it sent no access token")
+            raise SignInFailed("it sent no access token")
         return await self._provider.fetch(
             endpoint, headers={"authorization": f"Bearer {access_token.strip()}"}
         )
@@ -161,7 +163,7 @@ class Upstream:
 
 def _merge(signed: dict[str, Any], fetched: dict[str, Any]) -> dict[str, Any]:
     if fetched.get("sub") != signed["sub"]:
-        raise BadAnswer("its user info is about someone else")
+        raise SignInFailed("its user info is about someone else")
     claims = fetched | signed
     # What either says of one address does not hold for another.
     verdicts = [
