@@ -62,6 +62,10 @@ class RecordStore(ABC):
     async def count(self, space: str) -> int:
         """How many records the space holds."""
 
+    async def list_records(self, space: str, after: str, limit: int) -> list[tuple[str, str]]:
+        """Up to `limit` values, each after its cursor. Pass the last cursor as `after`, and at first ""."""
+        raise Unsupported(self, "listing records")
+
 
 class JournalStore(ABC):
     """What a task or a run has recorded, and the leases that guard it.

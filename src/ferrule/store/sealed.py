@@ -85,6 +85,10 @@ class SealedStore(ForwardingStore):
         stored = await self.inner.take(space, key)
         return stored and self._open(space, stored)
 
+    async def list_records(self, space: str, after: str, limit: int) -> list[tuple[str, str]]:
+        found = await self.inner.list_records(space, after, limit)
+        return [(cursor, self._open(space, stored)) for cursor, stored in found]
+
     async def journal(self, run_or_task_id: str) -> dict[str, str]:
         return self._open_entries(run_or_task_id, await self.inner.journal(run_or_task_id))
 

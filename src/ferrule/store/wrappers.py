@@ -60,6 +60,9 @@ class ForwardingStore(Store):
     async def count(self, space: str) -> int:
         return await self.inner.count(space)
 
+    async def list_records(self, space: str, after: str, limit: int) -> list[tuple[str, str]]:
+        return await self.inner.list_records(space, after, limit)
+
     async def lock_run(self, run_id: str, seconds: float, ttl: float) -> Lease | None:
         return await self.inner.lock_run(run_id, seconds, ttl)
 

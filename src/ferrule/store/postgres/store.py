@@ -86,6 +86,14 @@ class PostgresStore(Store):
     async def count(self, space: str) -> int:
         return int(await self._value("count_records", space))
 
+    async def list_records(self, space: str, after: str, limit: int) -> list[tuple[str, str]]:
+        query = (
+            f"SELECT key_digest, value FROM {self.schema}.records WHERE space = $1 AND key_digest > $2"
+            f" AND expires_at > {self.schema}.epoch() ORDER BY key_digest LIMIT $3"
+        )
+        rows = await self._query(query, space, bytes.fromhex(after), limit)
+        return [(row["key_digest"].hex(), row["value"]) for row in rows]
+
     async def lock_run(self, run_id: str, seconds: float, ttl: float) -> Lease | None:
         token = await self._value("lock_run", run_id, seconds, ttl)
         return Lease(run_id, token) if token else None

@@ -83,6 +83,14 @@ class _Records(Database, RecordStore):
             self._read(lambda db: db.value(f"SELECT count(*) FROM records WHERE {_LIVE}", space=space))
         )
 
+    async def list_records(self, space: str, after: str, limit: int) -> list[tuple[str, str]]:
+        # A key may be empty, so a cursor is the key after one character.
+        sql = (
+            f"SELECT '>' || key, value FROM records WHERE {_LIVE} AND key >= :key AND '>' || key > :after"
+            " ORDER BY key LIMIT :limit"
+        )
+        return self._read(lambda db: db.rows(sql, space=space, key=after[1:], after=after, limit=limit))
+
 
 class _Journals(Database, JournalStore):
     async def lock_run(self, run_id: str, seconds: float, ttl: float) -> Lease | None:

@@ -35,6 +35,17 @@ def _ids(claims: list[Claim]) -> list[str]:
 class Operating(Version2):
     """Tests of limits on claims, of retries, and of finding and counting tasks."""
 
+    async def test_the_live_records_of_a_space_are_listed_in_pages(self, store: Store) -> None:
+        for key in ("", "a", "b"):
+            await store.add("grants", key, f"value {key}", LONG)
+        await store.add("grants", "old", "expired", BRIEF)
+        await store.add("other", "c", "elsewhere", None)
+        await let_brief_pass(store)
+        first = await store.list_records("grants", "", 1)
+        rest = await store.list_records("grants", first[0][0], 10)
+        assert len(first) == 1
+        assert sorted(value for _, value in first + rest) == ["value ", "value a", "value b"]
+
     async def test_racing_workers_keep_to_a_cap(self, store: Store, other: Store) -> None:
         for n in range(30):
             await create(store, f"t{n}", f"owner{n % 5}")
