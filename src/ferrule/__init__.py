@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ferrule.catalog import Audio, Depends, File, Image, Link, Message, Module, Result, View
     from ferrule.errors import Declined, DefinitionError, NotFound, ToolError
     from ferrule.runs.context import Context, Next
+    from ferrule.runs.retries import Step
     from ferrule.settings import Auth, SignIn
 else:
 
@@ -30,6 +31,7 @@ _HOMES = {
     "ferrule.app": ("App",),
     "ferrule.caller": ("Caller",),
     "ferrule.runs.context": ("Context", "Next"),
+    "ferrule.runs.retries": ("Step",),
     "ferrule.catalog": ("Audio", "Depends", "File", "Image", "Link", "Message", "Module", "Result", "View"),
     "ferrule.errors": ("Declined", "DefinitionError", "NotFound", "ToolError"),
     "ferrule.settings": ("Auth", "SignIn"),
@@ -54,6 +56,7 @@ __all__ = [
     "NotFound",
     "Result",
     "SignIn",
+    "Step",
     "ToolError",
     "View",
 ]

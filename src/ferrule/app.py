@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import sys
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
@@ -16,10 +16,11 @@ from starlette.types import Receive, Scope, Send
 from ferrule.catalog import Module
 from ferrule.errors import DefinitionError, SettingsError
 from ferrule.runs.awaiting import Done, running_loop
+from ferrule.runs.signals import channel_of
 from ferrule.runs.tasks.waiting import add_waiting_tools
 from ferrule.runtime import Blueprint, Runtime
 from ferrule.settings import Settings, SettingsOptions, load_settings
-from ferrule.store import Event, Store
+from ferrule.store import Store
 from ferrule.store.events import resource_event
 from ferrule.telemetry import Telemetry
 
@@ -94,18 +95,17 @@ class App(Module):
 
         Await it; in a `def` handler, which runs in a thread, just call it.
         """
-        event, here = resource_event(str(uri)), running_loop()
-        running = sorted(self._running.copy().items(), key=lambda item: item[1] is not here)
-        if not running:
-            return self._publish_unserved(event)
-        runtime, loop = running[0]
-        if loop is here:
-            return runtime.events.publish(event)
-        sending = asyncio.run_coroutine_threadsafe(runtime.events.publish(event), loop)
-        if here is not None:
-            return asyncio.to_thread(sending.result)
-        sending.result()
-        return Done()
+        event = resource_event(str(uri))
+        return self._on_runtime(lambda runtime: runtime.events.publish(event))
+
+    def signal(self, name: str, value: Any = None, *, key: str | None = None) -> Coroutine[Any, Any, None]:
+        """Store a signal for the runs that wait for this name, now or later, on any replica.
+
+        One with the same name and `key`, or with no key the same value, is not stored twice.
+        Await it; in a plain `def` or a script with no event loop, just call it.
+        """
+        channel = channel_of(name)
+        return self._on_runtime(lambda runtime: runtime.signals.send(channel, value, key))
 
     def run(self, **flags: Unpack[SettingsOptions]) -> None:
         """Serve until told to stop, on stdio unless a setting or `transport=` says otherwise."""
@@ -157,9 +157,28 @@ class App(Module):
             self._offer_waiting_tools("tools")
             yield
 
-    async def _publish_unserved(self, event: Event) -> None:
-        async with contextlib.aclosing(self.runtime()) as runtime:
-            await (await runtime.store()).publish(event)
+    def _on_runtime(self, work: Callable[[Runtime], Awaitable[object]]) -> Coroutine[Any, Any, None]:
+        """Do the work on the loop of a runtime that is running, or else with one made for the purpose."""
+        here = running_loop()
+        running = sorted(self._running.copy().items(), key=lambda item: item[1] is not here)
+
+        async def do() -> None:
+            if running:
+                await work(running[0][0])
+                return
+            async with contextlib.aclosing(self.runtime()) as runtime:
+                await work(runtime)
+
+        if running and (loop := running[0][1]) is not here:
+            sending = asyncio.run_coroutine_threadsafe(do(), loop)
+            if here is not None:
+                return asyncio.to_thread(sending.result)
+            sending.result()
+        elif here is None:
+            asyncio.run(do())
+        else:
+            return do()
+        return Done()
 
     def _offer_waiting_tools(self, kind: str) -> None:
         if kind != "tools" or self._has_waiting_tools or not self._running:

@@ -22,17 +22,21 @@ from ferrule.protocol.server import Observed, register
 from ferrule.protocol.streams import Streams
 from ferrule.protocol.task_methods import TaskMethods
 from ferrule.runs.access import Access, has_context
+from ferrule.runs.clock import Clock
 from ferrule.runs.dependencies import Dependencies
 from ferrule.runs.drivers import CallDriver
 from ferrule.runs.executor import Executor
 from ferrule.runs.leases import LeaseRenewer
+from ferrule.runs.once import OnceDriver
 from ferrule.runs.rounds import RoundDriver
+from ferrule.runs.signals import Signals
 from ferrule.runs.steps import StepRunner
 from ferrule.runs.tasks.lifecycle import Lifecycle
 from ferrule.runs.tasks.service import CLOSING, TaskService
 from ferrule.runs.tasks.waiting import current_task_service
 from ferrule.runs.tasks.worker import Worker
 from ferrule.runs.threads import Threads
+from ferrule.runs.waits import Waits
 from ferrule.settings import Settings
 from ferrule.store import Event, Store, store_for
 from ferrule.store.events import EventBus
@@ -82,6 +86,7 @@ class Runtime:
         self._background: set[asyncio.Task[None]] = set()
         self._working: asyncio.Task[None] | None = None
         self._changed: set[str] = set()
+        self._serving = False
 
         if store is None and settings.store_url:
             # Now, so that a bad URL stops start-up. The default store is not even imported until needed.
@@ -91,15 +96,21 @@ class Runtime:
             lambda: store or store_for(None, self.name),
             owned=owns_store,
             interval=min(
-                _SWEEP_SECONDS, settings.task_retention_seconds, settings.task_input_timeout_seconds
+                _SWEEP_SECONDS,
+                settings.task_retention_seconds,
+                settings.task_input_timeout_seconds,
+                settings.task_orphan_seconds,
             ),
-            chores=lambda opened: self.tasks.fail_overdue(opened),
+            chores=self._chores,
             keys=keys,
         )
         self.store = self._lazy_store.get
         self.sealer = Sealer(self.name, keys, self.store)
         self.events = EventBus(self.store)
-        lifecycle = Lifecycle(settings.task_retention_seconds, settings.task_input_timeout_seconds)
+        clock = Clock()
+        self.signals = Signals(settings, clock, self.store)
+        self._waits = waits = Waits(settings, clock, self.signals, self.events)
+        lifecycle = Lifecycle(settings.task_retention_seconds, settings.task_input_timeout_seconds, clock)
         self._access = access = Access(self.catalog)
         self.tasks = tasks = TaskService(
             settings, access, lifecycle, self.events, telemetry, self.closing, self.store
@@ -114,8 +125,9 @@ class Runtime:
         self._threads = threads = Threads(settings.max_threads)
         self._dependencies = dependencies = Dependencies(self._overrides, threads.run)
         steps = StepRunner(settings, threads, dependencies, telemetry, self._stepped)
-        self._executor = executor = Executor(settings, access, threads, dependencies, steps, telemetry)
-        self._leases = LeaseRenewer(settings.lease_seconds)
+        self._executor = executor = Executor(settings, access, threads, dependencies, steps, waits, telemetry)
+        self._leases = LeaseRenewer(settings.lease_seconds, settings.hang_seconds)
+        self._once = OnceDriver(settings, executor, self._leases, tasks, self.store)
         self._rounds = RoundDriver(settings, executor, self.sealer, self._leases, telemetry, self.store)
         self._worker = Worker(tasks, executor, self._leases, lambda: access.summary.task_tools)
 
@@ -128,7 +140,9 @@ class Runtime:
 
         task_methods = TaskMethods(access, settings, tasks)
         self._lists = Lists(access, settings, blueprint.about["instructions"], blueprint.list_changed)
-        self._calls = Calls(access, settings, CallDriver(settings, executor, self._rounds, tasks), tasks)
+        self._calls = Calls(
+            access, settings, CallDriver(settings, executor, self._rounds, self._once, tasks), tasks
+        )
         self._streams = Streams(access, settings, self.events, self._lists, tasks, task_methods, self.closing)
         self.server: Server[Any] = Server(self.name, **blueprint.about)
         register(
@@ -171,7 +185,12 @@ class Runtime:
             stack.callback(self.catalog.watchers.remove, watcher)
             stack.push_async_callback(self._finish_work)
             self._start_worker()
+            self._serving = True
             yield
+
+    def use_clock(self, clock: Clock) -> None:
+        """Let waits go by another clock. Call it before the runtime starts."""
+        self._waits.clock = self.signals.clock = self.tasks.lifecycle.clock = clock
 
     def begin_shutdown(self) -> None:
         if not self.closing.is_set():
@@ -248,6 +267,12 @@ class Runtime:
         tool = task and self.catalog.tools.get(task.tool)
         return tool.scopes if tool else frozenset()
 
+    async def _chores(self, store: Store) -> None:
+        await self.tasks.fail_overdue(store)
+        # A command that only looks at the store has not loaded the app's tools.
+        if self._serving:
+            await self.tasks.fail_orphans(store)
+
     def _check(self) -> None:
         entries = self._access.summary.entries
         self._dependencies.check(entry.handler for entry in entries)
@@ -282,7 +307,8 @@ class Runtime:
         self.begin_shutdown()
         if self._working is not None:
             await self._working
-        await self._rounds.close(self.settings.shutdown_grace_seconds)
+        grace = self.settings.shutdown_grace_seconds
+        await asyncio.gather(self._rounds.close(grace), self._once.close(grace))
         await self._executor.close()
 
     def _catalog_changed(self, kind: str) -> None:

@@ -1,6 +1,6 @@
 """A tool: its listing, and its results in both eras."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from mcp_types import CallToolResult, ToolAnnotations
@@ -38,6 +38,9 @@ class ToolOptions(Options, total=False):
     task: TaskSupport
     durable: bool
     ask_first: bool
+    once_per: str | Sequence[str] | None
+    concurrency: int | None
+    task_wait_seconds: float | None
     view: ViewOption
     input_schema: Mapping[str, Any] | None
     output_schema: Mapping[str, Any] | None
@@ -57,6 +60,8 @@ class Tool(Entry):
         self.durable = options.get("durable", False)
         self.task: TaskSupport = options.get("task", "optional" if self.durable else "forbidden")
         self.ask_first = options.get("ask_first", False)
+        self.concurrency = options.get("concurrency")
+        self.task_wait_seconds = options.get("task_wait_seconds")
         self._check_task(subject)
         self.view: View | None = view_of(options.get("view"))
         hints = {hint: options.get(word) for word, hint in _HINTS.items()}
@@ -66,6 +71,7 @@ class Tool(Entry):
             self._arguments = Arguments(self.handler, self._descriptions)
         else:
             self._arguments = CustomArguments(self.handler, schema)
+        self.once_per = _read_once_per(options.get("once_per"), self._arguments.schema, subject)
         self.header_schema = _header_schema(self._arguments.schema, subject)
         self._output = output_of(self.handler, options.get("output_schema"))
         # A durable tool may answer with a handle, which no schema of its result would fit.
@@ -148,6 +154,24 @@ class Tool(Entry):
         if self.task == "forbidden" and (self.durable or self.ask_first):
             option = "durable" if self.durable else "ask_first"
             raise DefinitionError(subject, f"{option}=True needs tasks", 'Add task="optional"')
+        if (cap := self.concurrency) is not None and not (type(cap) is int and cap > 0):
+            raise DefinitionError(subject, f"concurrency is {cap!r}", "Give a whole number above zero")
+        if cap is not None and self.task == "forbidden":
+            raise DefinitionError(subject, "concurrency= caps tasks, and it has none", "Add durable=True")
+        if (wait := self.task_wait_seconds) is not None and not (isinstance(wait, int | float) and wait >= 0):
+            raise DefinitionError(subject, f"task_wait_seconds is {wait!r}", "Give seconds, zero or more")
+        if wait is not None and not self.durable:
+            raise DefinitionError(subject, "task_wait_seconds= is for durable tools", "Add durable=True")
+
+
+def _read_once_per(given: str | Sequence[str] | None, schema: Wire, subject: str) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    names, known = (given,) if isinstance(given, str) else given, schema.get("properties") or {}
+    if not isinstance(names, list | tuple) or not all(isinstance(n, str) and n in known for n in names):
+        fix = f"Give a list of its arguments: {', '.join(known) or 'it has none'}"
+        raise DefinitionError(subject, f"once_per is {given!r}", fix)
+    return tuple(names)
 
 
 def _has_text(result: Wire) -> bool:

@@ -16,6 +16,7 @@ COMMANDS = {
     "call": "call:command",
     "check": "check:command",
     "tasks": "tasks:command",
+    "signal": "signal:command",
     "install": "install:command",
 }
 INTERRUPTED = 130

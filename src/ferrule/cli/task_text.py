@@ -46,8 +46,20 @@ def print_task(task: Report) -> None:
     }
     for label, value in facts.items():
         click.echo(f"{label:11}{one_line(value)}")
-    _section("Steps", [one_line(f"{step['name']} -> {_brief(step['result'])}") for step in task["steps"]])
-    _section("Waiting for", [_question(request) for request in task["questions"].values()])
+    _section("Steps", [_step(step) for step in task["steps"]])
+    _section(
+        "Failed attempts", [one_line("{at} {step}: {exception}".format(**a)) for a in task["failed_attempts"]]
+    )
+    waits = [
+        one_line(wait["for"] + (f", until {wait['until']}" if wait["until"] else ""))
+        for wait in task["waits"]
+    ]
+    _section("Waiting for", [*map(_question, task["questions"].values()), *waits])
+    if failure := task["failure"]:
+        _section(
+            one_line(f"Step {failure['step']!r} raised") if failure["step"] else "The handler raised",
+            [failure["exception"]],
+        )
     match task["outcome"]:
         case {"error": error}:
             _section("Error", [f"{error['message']} (error {error['code']})"])
@@ -59,6 +71,11 @@ def _section(title: str, entries: list[str]) -> None:
     if entries:
         click.secho(f"\n{title}", bold=True)
         click.echo("\n".join(f"  {line}" for entry in entries for line in printable(entry).split("\n")))
+
+
+def _step(step: Report) -> str:
+    outcome = f"raised {step['raised']}" if "raised" in step else f"-> {_brief(step['result'])}"
+    return one_line(f"{step['name']} {outcome}")
 
 
 def _question(request: Report) -> str:

@@ -21,13 +21,14 @@ T = TypeVar("T")
 
 MAX_LIMIT = 10_000
 WATCHED = 200
+_BATCH = 500
 _REREAD_SECONDS = 5
 _PAUSE_SECONDS = 0.1
 
 
 @click.group("tasks")
 def command() -> None:
-    """Look at and cancel the tasks in an app's store.
+    """Look at, retry and cancel the tasks in an app's store.
 
     TARGET is the app's FILE[:NAME] or package.module:NAME. The store is the one that the app would use,
     so set MCP_STORE_URL as the server has it. No task is run, and every caller's tasks are shown.
@@ -38,6 +39,7 @@ def command() -> None:
       ferrule tasks show server.py 3f2a...
       ferrule tasks watch server.py
       ferrule tasks cancel server.py 3f2a...
+      ferrule tasks retry server.py --tool refund
     """
 
 
@@ -46,28 +48,37 @@ def _status(context: click.Context, option: click.Parameter, text: str | None) -
     return word and click.Choice(get_args(Status)).convert(word, option, context)
 
 
+_by_status = click.option(
+    "--status", callback=_status, help=f"Only one of: {', '.join(get_args(Status))}. A tool error is failed."
+)
+_by_tool = click.option("--tool", metavar="NAME", help="Only this tool's tasks.")
+_every = click.option("--all", "every", is_flag=True, help="Every task that it applies to, in place of IDs.")
+_ids = click.argument("task_ids", metavar="[ID]...", nargs=-1)
+
+
 @command.command("list")
 @options.target
-@click.option("--status", callback=_status, help=f"Only one of: {', '.join(get_args(Status))}.")
+@_by_status
+@_by_tool
 @click.option(
     "--limit", type=click.IntRange(1, MAX_LIMIT), default=50, show_default=True, metavar="N", help="How many."
 )
 @options.as_json
-def list_tasks(target: str, status: Status | None, limit: int, as_json: bool) -> None:
+def list_tasks(target: str, status: Status | None, tool: str | None, limit: int, as_json: bool) -> None:
     """List tasks, newest first."""
 
     async def read(runtime: "Runtime") -> list[Task]:
-        store = await runtime.store()
-        return await store.list_tasks(owners=None, status=status, before=None, limit=limit + 1)
+        return await _page(await runtime.store(), status, tool, None, limit + 1)
 
-    found = _on_store(target, read)
+    found = on_store(target, read)
     rows = [_summary(task) for task in found[:limit]]
     if as_json:
         print_json(rows)
     elif rows:
         print_list(rows)
     else:
-        click.echo("No tasks." if status is None else f"No task is {status}.")
+        of_tool = one_line(f" of {tool!r}") if tool else ""
+        click.echo(f"No tasks{of_tool}." if status is None else f"No task{of_tool} is {status}.")
     if len(found) > limit:
         click.echo(f"There are more than these {limit}. Raise --limit to see them.", err=True)
 
@@ -77,7 +88,7 @@ def list_tasks(target: str, status: Status | None, limit: int, as_json: bool) ->
 @click.argument("task_id", metavar="ID")
 @options.as_json
 def show(target: str, task_id: str, as_json: bool) -> None:
-    """Show a task's steps, attempts, open question and outcome."""
+    """Show a task's steps, what it waits for, and its outcome or the step that failed."""
     from ferrule.runs.tasks.record import describe
 
     async def read(runtime: "Runtime") -> dict[str, Any]:
@@ -85,7 +96,7 @@ def show(target: str, task_id: str, as_json: bool) -> None:
         task = await _find(store, task_id)
         return describe(task, await store.journal(task.id))
 
-    (print_json if as_json else print_task)(_on_store(target, read))
+    (print_json if as_json else print_task)(on_store(target, read))
 
 
 @command.command("watch")
@@ -108,31 +119,102 @@ def watch(target: str, task_id: str | None, as_json: bool) -> None:
                     return task.status == "completed" and not row["is_error"]
         return False
 
-    if not _on_store(target, follow):
+    if not on_store(target, follow):
         raise click.exceptions.Exit(1)
 
 
 @command.command("cancel")
 @options.target
-@click.argument("task_id", metavar="ID")
+@_ids
+@_by_status
+@_by_tool
+@_every
 @options.as_json
-def cancel(target: str, task_id: str, as_json: bool) -> None:
-    """Cancel a task, wherever it runs."""
+def cancel(target: str, **selection: Any) -> None:
+    """Cancel tasks, wherever they run: those named, or the unfinished ones that match."""
 
-    async def stop(runtime: "Runtime") -> Task:
-        task = await _find(await runtime.store(), task_id)
-        return await runtime.tasks.cancel(task.id) or task
+    async def stop(runtime: "Runtime", task: Task) -> Task | str:
+        task = await runtime.tasks.cancel(task.id) or task
+        return task if task.status == "cancelled" else f"had already {task.status}"
 
-    task = _on_store(target, stop)
-    if task.status != "cancelled":
-        raise Failure(f"Task {task.id} had already {task.status}.")
-    if as_json:
-        print_json(_summary(task))
-    else:
-        click.echo(one_line(f"Task {task.id} is cancelled."))
+    _change_each(target, stop, "is cancelled", ("working", "waiting", "input_required"), **selection)
 
 
-def _on_store(target: str, work: Callable[["Runtime"], Awaitable[T]]) -> T:
+@command.command("retry")
+@options.target
+@_ids
+@_by_status
+@_by_tool
+@_every
+@options.as_json
+def retry(target: str, **selection: Any) -> None:
+    """Go on from the step that failed: in the tasks named, or in the failed ones that match."""
+
+    async def reopen(runtime: "Runtime", task: Task) -> Task | str:
+        failed = task.status == "failed" or task.errored
+        if failed and (reopened := await runtime.tasks.retry(task.id)):
+            return reopened
+        return "was declined" if failed else f"is {task.status}, and has not failed"
+
+    _change_each(target, reopen, "is queued again", ("failed",), **selection)
+
+
+def _change_each(
+    target: str,
+    change: Callable[["Runtime", Task], Awaitable[Task | str]],
+    done: str,
+    statuses: tuple[Status, ...],
+    *,
+    task_ids: tuple[str, ...],
+    status: Status | None,
+    tool: str | None,
+    every: bool,
+    as_json: bool,
+) -> None:
+    """`change` returns the changed task, or why it left the task alone."""
+    if bool(task_ids) == bool(status or tool or every):
+        raise click.UsageError("Give either task IDs, or --tool, --status or --all.")
+    if status is not None and status not in statuses:
+        raise click.UsageError(f"--status takes {' or '.join(statuses)} here.")
+
+    async def selected(store: Store) -> AsyncGenerator[Task, None]:
+        for task in [await _find(store, typed) for typed in task_ids]:
+            yield task
+        for each in () if task_ids else [status] if status else statuses:
+            before = None
+            while page := await _page(store, each, tool, before, _BATCH):
+                for task in page:
+                    yield task
+                before = page[-1].created_at, page[-1].id
+
+    async def apply(runtime: "Runtime") -> tuple[list[dict[str, Any]], list[str]]:
+        changed, problems = [], []
+        async for task in selected(await runtime.store()):
+            if isinstance(result := await change(runtime, task), Task):
+                changed.append(_summary(result))
+            elif task_ids:
+                problems.append(f"Task {task.id} {result}.")
+        return changed, problems
+
+    changed, problems = on_store(target, apply)
+    if as_json and (changed or not problems):
+        print_json(changed[0] if len(task_ids) == 1 else changed)
+    elif changed or not problems:
+        click.echo("\n".join(f"Task {row['id']} {done}." for row in changed) or "No task matches.")
+    if problems:
+        raise Failure(" ".join(problems))
+
+
+async def _page(
+    store: Store, status: Status | None, tool: str | None, before: tuple[float, str] | None, limit: int
+) -> list[Task]:
+    failed = status == "failed" and store.interface_version > 1
+    return await store.list_tasks(
+        owners=None, status=None if failed else status, before=before, limit=limit, tool=tool, failed=failed
+    )
+
+
+def on_store(target: str, work: Callable[["Runtime"], Awaitable[T]]) -> T:
     """The runtime is never started, so neither a worker nor a start-up hook runs."""
     from ferrule.settings import Auth, SignIn
 
@@ -142,7 +224,7 @@ def _on_store(target: str, work: Callable[["Runtime"], Awaitable[T]]) -> T:
     async def run() -> T:
         async with contextlib.aclosing(app.runtime(auth=Auth(), sign_in=SignIn())) as runtime:
             if not (await runtime.store()).durable:
-                raise Failure("The app's store is in memory, so only its own process can see its tasks.")
+                raise Failure("The app's store is in memory, so only its own process can see it.")
             return await work(runtime)
 
     return asyncio.run(run())

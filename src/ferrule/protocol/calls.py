@@ -13,7 +13,6 @@ from ferrule.runs.access import Access, unknown
 from ferrule.runs.call import Call
 from ferrule.runs.drivers import CallDriver
 from ferrule.runs.faults import resource_not_found
-from ferrule.runs.journal import Run
 from ferrule.runs.tasks.service import TaskService
 from ferrule.settings import Settings
 from ferrule.store import Task
@@ -42,7 +41,7 @@ class Calls:
         call = await self._tool_call(peer)
         if not isinstance(call.entry, Tool) or call.entry.task == "forbidden":
             raise MCPError(METHOD_NOT_FOUND, f"The tool {call.name!r} does not run as a task.")
-        return await self.tasks.create(call, Run())
+        return await self.driver.start_task(call, call.entry)
 
     async def get_prompt(self, peer: ClientRequest) -> dict[str, Any]:
         name, caller = peer.params["name"], await peer.caller()

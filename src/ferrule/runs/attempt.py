@@ -5,11 +5,11 @@ import contextlib
 import contextvars
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from ferrule.errors import DefinitionError
 from ferrule.runs.journal import Record, Run, digest
-from ferrule.runs.outcomes import Cancel, Crash, Fault, Pause, Restart, Stop
+from ferrule.runs.outcomes import Cancel, Crash, Fault, Pause, Restart, Stop, Wait
 from ferrule.runs.questions import Question
 from ferrule.runs.replay import Replay, StepMismatch, let_others_run
 
@@ -18,6 +18,31 @@ _SETTLE_SECONDS = 1
 
 current_step: contextvars.ContextVar[tuple["Attempt", str]] = contextvars.ContextVar("ferrule.step")
 """The attempt and idempotency key of the step that is running."""
+
+
+class Waiting(Protocol):
+    """The waits of an attempt, as `waits.PendingWaits` keeps them."""
+
+    unfinished: list[Wait]
+
+    def look_again(self) -> None:
+        """A step has ended, or a question was withdrawn."""
+
+    async def wait_until_checked(self) -> None:
+        """Return once every wait that is ready has ended."""
+
+    def close(self) -> None:
+        """The attempt has stopped."""
+
+    def abandon(self) -> None:
+        """The handler has failed."""
+
+
+class Refusal(NamedTuple):
+    """A person said no."""
+
+    question: str | None
+    steps_before: int
 
 
 class Attempt:
@@ -47,6 +72,14 @@ class Attempt:
         self.uncommitted: list[tuple[Record, list[Any]]] = []
         """Records that wait for transactions to end."""
         self.probing: asyncio.Task[None] | None = None
+        self.waits: Waiting | None = None
+        self.steps_taken = 0
+        """Those that were replayed too."""
+        self.raised: tuple[str, BaseException] | None = None
+        """The last step that raised, and its exception."""
+        self.refusal: Refusal | None = None
+        """Set while the last answer was a no."""
+        self._stopping_branches = 0
         self._verified = verified
         self._replay: Replay | None = None
         self._asked: Counter[str] = Counter()
@@ -71,6 +104,9 @@ class Attempt:
 
     async def rewind(self) -> None:
         """The handler failed. Middleware may call it again, and it then skips what is recorded."""
+        if self.waits is not None:
+            self.waits.abandon()
+            self.waits = None
         if self._replay is not None:
             self._replay.abandon()
             await self.drain()
@@ -84,6 +120,8 @@ class Attempt:
             self.stop = reason
         if self._replay is not None:
             self._replay.close()
+        if self.waits is not None:
+            self.waits.close()
 
     def interrupt(self, reason: Stop, *, steps: bool = False) -> None:
         """Halt, and cancel the handler unless it is on its way out: its clean-up must be able to await.
@@ -180,14 +218,30 @@ class Attempt:
         if self.questions.setdefault(question.key, question) is not question:
             problem = "it is asked twice at once"
             raise DefinitionError(f"question {question.key!r}", problem, "Give each its own key")
-        await self.stop_when_settled(Pause())
+        try:
+            await self.stop_when_settled(Pause())
+        except asyncio.CancelledError:
+            if self.stop is None:
+                del self.questions[question.key]
+                if self.waits is not None:
+                    self.waits.look_again()
+            raise
 
     async def stop_when_settled(self, reason: Stop) -> NoReturn:
         """End the attempt once its branches have gone as far as they can."""
         self.refuse_inside_step("a pause")
         if self._settling is None:
             self._settling = self.loop.create_task(self._settle(reason))
-        await asyncio.shield(self._settling)
+        self._stopping_branches += 1
+        try:
+            await asyncio.shield(self._settling)
+        except asyncio.CancelledError:
+            self._stopping_branches -= 1
+            if self.stop is None and not self._stopping_branches and self._settling is not None:
+                # The handler has given up every branch that wanted to stop, as after a race.
+                self._settling.cancel()
+                self._settling = None
+            raise
         await self.checkpoint()
         raise reason
 
@@ -202,6 +256,8 @@ class Attempt:
         while self.stop is None and mark != (mark := (self.steps_started, len(self.questions))):
             await self.drain()
             await let_others_run()
+            if self.waits is not None:
+                await self.waits.wait_until_checked()
             if self._replay is not None and await self._replay.wait_until_idle():
                 mark = None
                 await let_others_run()
@@ -215,5 +271,7 @@ class Attempt:
 
     def _forget(self, step: asyncio.Task[Any]) -> None:
         self.running.discard(step)
+        if self.waits is not None:
+            self.waits.look_again()
         if not step.cancelled() and isinstance(error := step.exception(), Stop):
             self.halt(error)

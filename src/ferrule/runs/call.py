@@ -1,5 +1,7 @@
 """One request for a tool, resource or prompt, apart from how it arrived."""
 
+import contextvars
+import logging
 import re
 import time
 from collections.abc import Mapping
@@ -12,6 +14,19 @@ from ferrule.catalog.arguments import is_protocol_key
 
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _HEADER_VALUE = re.compile(r"[ -~]{1,8192}")
+
+current_task_id: contextvars.ContextVar[str] = contextvars.ContextVar("ferrule.task_id")
+
+
+def add_task_id(record: logging.LogRecord) -> bool:
+    """A logging filter that gives a record from inside a task the attribute `task_id`."""
+    if (task_id := current_task_id.get(None)) is not None:
+        vars(record).setdefault("task_id", task_id)
+    return True
+
+
+for _name in ("ferrule.runs", "ferrule.tasks"):
+    logging.getLogger(_name).addFilter(add_task_id)
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,3 +131,12 @@ class Call:
     def own_arguments(self) -> dict[str, Any]:
         """Without the protocol's keys, which may change between rounds or hold a token."""
         return {key: value for key, value in self.arguments.items() if not is_protocol_key(key)}
+
+
+def canonical(value: Any) -> Any:
+    """JSON values in one form: a client may write `1.0` in one request and `1` in the next."""
+    if isinstance(value, Mapping):
+        return {key: canonical(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [canonical(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,6 +1,7 @@
 """What a handler can see of its call, and do during it."""
 
 import asyncio
+import functools
 import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
@@ -13,20 +14,26 @@ from mcp_types import (
     Root,
     SamplingMessage,
 )
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from ferrule.caller import Caller
 from ferrule.catalog import Injected, Tool, clean_text
-from ferrule.errors import Declined, DefinitionError
+from ferrule.catalog.json_values import dotted
+from ferrule.errors import Declined, DefinitionError, ToolError
 from ferrule.runs import format_1
-from ferrule.runs.attempt import Attempt, current_step
+from ferrule.runs.attempt import Attempt, Refusal, current_step
 from ferrule.runs.awaiting import Done, must_be_awaited, require_loop, running_loop
 from ferrule.runs.call import Call, ClientInfo, Trace
+from ferrule.runs.clock import Duration, seconds_of
 from ferrule.runs.faults import CannotAsk
 from ferrule.runs.forms import form_schema, read_form
 from ferrule.runs.outcomes import Detach, Stop
 from ferrule.runs.questions import ANSWER_TYPES, ASKED_AGAIN, MAX_TRIES, missing_capability
-from ferrule.runs.steps import StepRunner
+from ferrule.runs.retries import RetrySchedule, Step
+from ferrule.runs.signals import channel_of
+from ferrule.runs.steps import Schedule, StepRunner
+from ferrule.runs.waits import Waits, WaitSchedule
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,9 +57,11 @@ class Context(Injected):
         call: Call,
         attempt: Attempt,
         steps: StepRunner,
+        waits: Waits,
         call_tool: Callable[[str, Mapping[str, Any]], Awaitable[Any]],
     ) -> None:
         self._steps = steps
+        self._waits = waits
         self._call_tool = call_tool
         self._call = call
         self._attempt = attempt
@@ -141,22 +150,56 @@ class Context(Injected):
 
     @overload
     def step(
-        self, name: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+        self, name: str | Step, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
     ) -> Coroutine[Any, Any, T]: ...
 
     @overload
     def step(
-        self, name: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+        self, name: str | Step, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> Coroutine[Any, Any, T]: ...
 
     def step(
-        self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, name: str | Step, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Coroutine[Any, Any, Any]:
         """Call `fn` and record its result. When the handler runs again, return the record instead."""
         require_loop("ctx.step")
-        return self._steps.take(
-            self._attempt, self, self._call.entry.handler.function, name, fn, args, kwargs
-        )
+        if not isinstance(name, Step):
+            return self._take(name, fn, args, kwargs, None)
+        schedule = RetrySchedule(name, self._waits.of(self._attempt, self._call))
+        return self._take(name.name, fn, args, kwargs, schedule)
+
+    def sleep(self, time: Duration) -> Coroutine[Any, Any, None]:
+        """Wait for seconds or a `timedelta`, counted from the run's first arrival here. A task is parked."""
+        require_loop("ctx.sleep")
+        return self._wait("a sleep", seconds_of(time, "ctx.sleep"), None)[1]
+
+    @overload
+    def wait_for(
+        self, name: str, type: type[T], *, timeout: Duration | None = None
+    ) -> Coroutine[Any, Any, T]: ...
+
+    @overload
+    def wait_for(
+        self, name: str, type: Any = ..., *, timeout: Duration | None = None
+    ) -> Coroutine[Any, Any, Any]: ...
+
+    def wait_for(
+        self, name: str, type: Any = Any, *, timeout: Duration | None = None
+    ) -> Coroutine[Any, Any, Any]:
+        """The value of this run's next signal of this name, or `TimeoutError`. A task is parked."""
+        require_loop("ctx.wait_for")
+        adapter, seconds = _adapter(type), None if timeout is None else seconds_of(timeout, "timeout")
+        schedule, step = self._wait(f"the signal {name!r}", seconds, channel_of(name))
+
+        async def read() -> Any:
+            try:
+                return adapter.validate_json(await schedule.value(step), by_name=True)
+            except ValidationError as error:
+                first = error.errors(include_input=False)[0]
+                problem = f"{dotted(('value', *first['loc']))}: {first['msg']}"
+                raise InvalidSignal(f"The signal {name!r} does not fit its type. {problem}.") from None
+
+        return read()
 
     @must_be_awaited
     async def call_tool(self, name: str, arguments: Mapping[str, Any] | None = None) -> Any:
@@ -254,6 +297,21 @@ class Context(Injected):
             self._call.requester.log(level, clean_text(data) if isinstance(data, str) else data)
         )
 
+    def _take(
+        self, name: str, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], schedule: Schedule | None
+    ) -> Coroutine[Any, Any, Any]:
+        handler = self._call.entry.handler.function
+        return self._steps.take(self._attempt, self, handler, name, fn, args, kwargs, schedule)
+
+    def _wait(
+        self, what: str, seconds: float | None, channel: str | None
+    ) -> tuple[WaitSchedule, Coroutine[Any, Any, Any]]:
+        self._call.personal = True
+        with self._attempt.fatal():
+            self._attempt.refuse_inside_step(f"the wait for {what}")
+        schedule = WaitSchedule(self._waits.of(self._attempt, self._call), what, seconds, channel)
+        return schedule, self._take(f"wait for {what}", schedule.outcome, (schedule.turn,), {}, schedule)
+
     def _send(self, sending: Coroutine[Any, Any, None]) -> Coroutine[Any, Any, None]:
         if running_loop() is self._attempt.loop:
             return sending
@@ -290,16 +348,21 @@ class Context(Injected):
                 await attempt.replay.wait_for_position(log.positions[id_])
                 await attempt.checkpoint()
             try:
-                return read(log.answers[id_])
+                attempt.refusal = Refusal(id_, attempt.steps_taken)
+                if (answer := read(log.answers[id_])) is not False:
+                    attempt.refusal = None
+                return answer
             except ValueError as error:
                 log.reject(id_, str(error))
         if reasons := log.rejections.get(id_):
             if len(reasons) >= MAX_TRIES:
+                attempt.refusal = Refusal(id_, attempt.steps_taken)
                 raise NoValidAnswer(reasons[-1])
             question = question._replace(request=_with_reason(request, reasons[-1]))
         if required := missing_capability(request, self._call.requester.answerable):
             if fallback is _NO_FALLBACK:
                 raise CannotAsk(required)
+            attempt.refusal = Refusal(id_, attempt.steps_taken) if fallback is False else None
             return fallback
         return await attempt.pause_for(question)
 
@@ -312,8 +375,17 @@ class NoValidAnswer(Declined):
         self.args = (f"The question was put {MAX_TRIES} times, and no answer was valid: {reason}.",)
 
 
+class InvalidSignal(ToolError, ValueError):
+    """A signal's value does not fit the type that the handler waited for. The text holds no value."""
+
+
 Next = Callable[[Context], Awaitable[Any]]
 """The rest of the middleware, then the handler."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
 
 
 def _form(message: str, schema: Mapping[str, Any]) -> dict[str, Any]:

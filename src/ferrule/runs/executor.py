@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -13,7 +13,7 @@ from mcp import MCPError
 from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, InputRequiredResult
 
 from ferrule.catalog import Resource, clean_text
-from ferrule.errors import ArgumentError, DefinitionError, NotFound, StoreError, ToolError
+from ferrule.errors import ArgumentError, Declined, DefinitionError, NotFound, StoreError, ToolError
 from ferrule.runs import faults
 from ferrule.runs.access import Access, has_context
 from ferrule.runs.attempt import Attempt
@@ -23,6 +23,7 @@ from ferrule.runs.dependencies import Dependencies
 from ferrule.runs.outcomes import (
     Abandoned,
     Cancel,
+    Cause,
     Completed,
     Detach,
     Detached,
@@ -41,6 +42,7 @@ from ferrule.runs.replay import StepMismatch
 from ferrule.runs.steps import StepRunner, size_of
 from ferrule.runs.threads import Threads
 from ferrule.runs.transactions import transactions_in
+from ferrule.runs.waits import Waits
 from ferrule.settings import Settings
 from ferrule.telemetry import Telemetry
 
@@ -59,6 +61,7 @@ class Executor:
     threads: Threads
     dependencies: Dependencies
     steps: StepRunner
+    waits: Waits
     telemetry: Telemetry
     _stopping: set[asyncio.Task[Any]] = dataclasses.field(default_factory=set)
 
@@ -92,9 +95,8 @@ class Executor:
             if not (await asyncio.wait([task], timeout=timeout))[0]:
                 self._interrupt(attempt, task, Cancel())
                 await asyncio.wait([task], timeout=_CLEAN_UP_SECONDS)
-                return self.failure(
-                    call, ToolError(f"{call.name} did not finish within {timeout:g} seconds.")
-                )
+                late = ToolError(f"{call.name} did not finish within {timeout:g} seconds.")
+                return _with_cause(self.failure(call, late), attempt, late)
             if attempt.probing is not None:
                 await attempt.probing
         except asyncio.CancelledError:
@@ -197,20 +199,24 @@ class Executor:
     async def _conclude(self, call: Call, attempt: Attempt, task: asyncio.Task[Any]) -> Outcome:
         stop, log = attempt.stop, attempt.run.questions
         if isinstance(stop, Fault):
-            return self.failure(call, stop.error)
+            return _with_cause(self.failure(call, stop.error), attempt, stop.error)
         if stop is not None and not isinstance(stop, Pause | Detach):
             return Abandoned(stop)
         outcome: Outcome | BaseException
         if stop is None:
             outcome = task.result()
+        elif isinstance(stop, Pause):
+            waits = attempt.waits.unfinished if attempt.waits else []
+            outcome = Suspended(list(attempt.questions.values()), waits=waits)
         else:
-            outcome = Suspended(list(attempt.questions.values())) if isinstance(stop, Pause) else Detached()
+            outcome = Detached()
         if isinstance(outcome, BaseException):
-            outcome = self.failure(call, outcome)
-        if isinstance(outcome, Suspended | Detached):
-            await attempt.drain()
-            await attempt.write_failures()
-        if isinstance(outcome, Suspended):
+            return _with_cause(self.failure(call, outcome), attempt, outcome)
+        if isinstance(outcome, Completed):
+            return _with_cause(outcome, attempt, None)
+        await attempt.drain()
+        await attempt.write_failures()
+        if isinstance(outcome, Suspended) and (outcome.questions or not outcome.waits):
             if log.round >= (limit := self.settings.max_rounds):
                 problem = f"No result after {limit} rounds of questions (MCP_MAX_ROUNDS)."
                 return self.failure(call, ToolError(problem))
@@ -233,7 +239,9 @@ class Executor:
             return error
 
     def _context(self, call: Call, attempt: Attempt) -> Context:
-        return Context(call, attempt, self.steps, functools.partial(self.call_tool, call, attempt))
+        return Context(
+            call, attempt, self.steps, self.waits, functools.partial(self.call_tool, call, attempt)
+        )
 
     def _chain(self, call: Call, attempt: Attempt) -> Next:
         body: Next = functools.partial(self._invoke, call, attempt)
@@ -291,6 +299,32 @@ class Executor:
                 f"The work was done, but its result is over {limit} bytes (MCP_MAX_RESULT_BYTES)."
             )
         return Completed(result)
+
+
+def _with_cause(outcome: Completed | Failed, attempt: Attempt, error: BaseException | None) -> Outcome:
+    """Say why the run ended without its work done, if it did."""
+    refusal, chain = attempt.refusal, list(_chain_of(error))
+    nothing_since = refusal is not None and refusal.steps_before == attempt.steps_taken
+    if refusal is not None and (nothing_since or any(isinstance(link, Declined) for link in chain)):
+        # Steps that follow a refusal may have undone those before it.
+        outcome.cause = Cause(declined=True, question=refusal.question, resumable=nothing_since)
+    elif isinstance(outcome, Failed) or outcome.result.get("isError"):
+        step, raised = attempt.raised or (None, None)
+        if error is not None and not any(link is raised for link in chain):
+            step, raised = None, error
+        outcome.cause = Cause(
+            None if raised is None else faults.summary(raised), step, took_steps=attempt.steps_taken > 0
+        )
+    return outcome
+
+
+def _chain_of(error: BaseException | None, depth: int = 20) -> Iterator[BaseException]:
+    """An exception, and those that led to it."""
+    if error is not None and depth:
+        yield error
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        for link in members or (error.__cause__ or error.__context__,):
+            yield from _chain_of(link, depth - 1)
 
 
 async def _end_as_after_success(attempt: Attempt, stack: AsyncExitStack, transactions: list[Any]) -> None:

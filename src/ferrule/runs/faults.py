@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+import traceback
 from collections.abc import Collection
 from typing import Any
 
@@ -16,6 +17,7 @@ TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
 
 # 2025 revisions have a code of their own for this.
 _RESOURCE_NOT_FOUND = -32002
+_SUMMARY_LENGTH = 2000
 _PORTED_FROM = ("mcp", "fastmcp")
 _PORTED_ERRORS = ("ToolError", "ResourceError", "PromptError")
 
@@ -77,7 +79,7 @@ def resource_not_found(uri: str, modern: bool, message: str = "Resource not foun
 
 def store_failed(error: StoreError) -> MCPError:
     """The store's own text may hold paths and host names, so the client gets only its kind."""
-    reference = report("The store", error, traceback=False)
+    reference = report("The store", error, with_traceback=False)
     if isinstance(error, StoreUnavailable):
         return retryable(f"The server's store is down or locked. Try again. Reference: {reference}.")
     return MCPError(
@@ -87,13 +89,18 @@ def store_failed(error: StoreError) -> MCPError:
     )
 
 
-def report(subject: str, error: BaseException, *, traceback: bool = True) -> str:
+def report(subject: str, error: BaseException, *, with_traceback: bool = True) -> str:
     """Log a fault, and return the reference under which it can be found."""
     reference = secrets.token_hex(6)
     logger.error(
-        "%s failed (reference %s): %r", subject, reference, error, exc_info=error if traceback else None
+        "%s failed (reference %s): %r", subject, reference, error, exc_info=error if with_traceback else None
     )
     return reference
+
+
+def summary(error: BaseException) -> str:
+    """An exception's class and text, for operators."""
+    return "".join(traceback.format_exception_only(error)).strip()[:_SUMMARY_LENGTH]
 
 
 def tool_error(text: str) -> dict[str, Any]:

@@ -45,6 +45,7 @@ class Record(NamedTuple):
     lead_time: float = 0
     """Seconds that its branch spent outside steps before it."""
     seconds: float = 0
+    ended_at: float | None = None
     value: Any = None
     error: Any = None
     cut_off: bool = False
@@ -73,6 +74,8 @@ class Run:
     """The trace that its first round belonged to."""
     format: int = FORMAT
     """The format in which it began."""
+    retries: int = 0
+    """How often it was taken up again after it had failed. Attempts and deadlines start afresh each time."""
 
 
 def step_key(identity: str, turn: int) -> str:

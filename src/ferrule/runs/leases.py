@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NoReturn, TypeVar
@@ -75,10 +76,16 @@ class HeldLease:
 
 
 class LeaseRenewer:
-    """Renews all the leases that this process holds, in one write."""
+    """Renews all the leases that this process holds, in one write.
 
-    def __init__(self, seconds: float) -> None:
+    While something blocks the event loop a thread does it, until the loop has hung for `hang_seconds`.
+    """
+
+    def __init__(self, seconds: float, hang_seconds: float) -> None:
         self.seconds = seconds
+        self._hang_seconds = hang_seconds
+        self._standby: threading.Thread | None = None
+        self._closed = threading.Event()
         self._held: dict[Lease, HeldLease] = {}
         self._renewing: asyncio.Task[None] | None = None
 
@@ -87,7 +94,22 @@ class LeaseRenewer:
         held = self._held[lease] = HeldLease(store, lease, self.seconds, since, patience)
         if self._renewing is None or self._renewing.done():
             self._renewing = asyncio.create_task(self._renew(store))
+        if self._standby is None:
+            loop = asyncio.get_running_loop()
+            self._standby = threading.Thread(
+                target=self._stand_by, args=(store, loop), name="ferrule-leases", daemon=True
+            )
+            self._standby.start()
         return held
+
+    async def lock_run(self, store: Store, run_id: str, ttl: float) -> HeldLease:
+        """Wait for a run's lease, and hold it."""
+        delay = 0.005
+        while True:
+            now = time.time()
+            if lease := await store.lock_run(run_id, self.seconds, ttl):
+                return self.hold(store, lease, now, patience=self.seconds)
+            await asyncio.sleep(delay := min(delay * 2, 0.25))
 
     def drop(self, held: HeldLease) -> None:
         """Stop renewing a lease."""
@@ -95,6 +117,7 @@ class LeaseRenewer:
 
     async def close(self) -> None:
         """Stop renewing."""
+        self._closed.set()
         if self._renewing is not None:
             self._renewing.cancel()
             await asyncio.wait([self._renewing])
@@ -117,3 +140,41 @@ class LeaseRenewer:
             for held in batch.values():
                 held.renewed_at = now
             await asyncio.gather(*(held.on_lost() for held in gone if self._held.pop(held.lease, None)))
+
+    def _stand_by(self, store: Store, loop: asyncio.AbstractEventLoop) -> None:
+        while not self._closed.wait(self.seconds / 8):
+            if not self._held:
+                continue
+            answered = threading.Event()
+            try:
+                loop.call_soon_threadsafe(answered.set)
+            except RuntimeError:  # The loop has closed.
+                return
+            if not answered.wait(self.seconds / 8) and (other := store.for_thread()) is not None:
+                asyncio.run(self._renew_while_blocked(other, answered))
+            while not (answered.wait(1) or self._closed.is_set()):
+                pass
+
+    async def _renew_while_blocked(self, store: Store, answered: threading.Event) -> None:
+        logger.warning("Something blocks the event loop. Put blocking calls in a plain `def`.")
+        deadline, opened = time.monotonic() + self._hang_seconds, False
+        try:
+            while not (answered.is_set() or self._closed.is_set()):
+                if time.monotonic() > deadline:
+                    message = (
+                        "The event loop has hung for %g s (MCP_HANG_SECONDS), so its tasks are given up."
+                    )
+                    logger.error(message, self._hang_seconds)
+                    return
+                batch, now = self._held.copy(), time.time()
+                try:
+                    if not opened:
+                        await store.open()
+                        opened = True
+                    for lease in batch.keys() - set(await store.renew(batch.keys(), self.seconds)):
+                        batch[lease].renewed_at = now
+                except StoreError as error:
+                    logger.warning("Could not renew %d leases: %s", len(batch), error)
+                await asyncio.to_thread(answered.wait, self.seconds / 4)
+        finally:
+            await store.close()

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from mcp import MCPError
 
@@ -69,11 +69,38 @@ class Crash(Stop):
     rank = 5
 
 
+class Cause(NamedTuple):
+    """Why a run ended without its work done: it failed, or it was declined."""
+
+    exception: str | None = None
+    """For operators only, since it may hold secrets."""
+    step: str | None = None
+    """The step that raised it."""
+    declined: bool = False
+    question: str | None = None
+    """The id of the question that was declined."""
+    took_steps: bool = True
+    resumable: bool = True
+    """Whether the run can go on from its records."""
+
+
+class Wait(NamedTuple):
+    """A time or a signal that a run waits for, whichever comes first."""
+
+    what: str
+    """In words, for people."""
+    until: float | None
+    channel: str | None = None
+    after: int = 0
+    """The number of the last signal that the run has had on this channel."""
+
+
 @dataclass(slots=True)
 class Completed:
     """There is a result, which may be a tool error."""
 
     result: dict[str, Any]
+    cause: Cause | None = None
 
 
 @dataclass(slots=True)
@@ -81,15 +108,17 @@ class Failed:
     """There is a JSON-RPC error."""
 
     error: MCPError
+    cause: Cause | None = None
 
 
 @dataclass(slots=True)
 class Suspended:
-    """The run waits for answers. With no questions, the handler asked only to be called again."""
+    """The run waits. With no questions and no waits, the handler asked only to be called again."""
 
     questions: list[Question] = field(default_factory=list)
     state: str | None = None
     """The `request_state` of an `InputRequiredResult`."""
+    waits: list[Wait] = field(default_factory=list)
 
 
 @dataclass(slots=True)

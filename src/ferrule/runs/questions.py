@@ -73,6 +73,11 @@ class QuestionLog:
             else:
                 self.answers[question["id"]] = responses[key]
 
+    def forget(self, question: str | None) -> None:
+        """Before an ended run goes on: drop this answer and the open questions, to put them again."""
+        self.answers.pop(question or "", None)
+        self.open, self.rejections = {}, {}
+
     def reject(self, question: str, reason: str) -> None:
         """Forget an answer that does not fit, so that the question is put again."""
         self.answers.pop(question, None)

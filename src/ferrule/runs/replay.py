@@ -6,7 +6,6 @@ with no record waits until every record has been claimed; if that does not happe
 """
 
 import asyncio
-import contextlib
 import heapq
 import itertools
 import math
@@ -17,6 +16,7 @@ from typing import Any, Protocol
 
 from ferrule.errors import ToolError
 from ferrule.runs import format_1
+from ferrule.runs.clock import wait_until_set
 from ferrule.runs.journal import Record, Run, read_records, step_key
 from ferrule.runs.step_identity import StepIdentity, identity_of
 
@@ -308,10 +308,7 @@ class Replay:
 
     async def _changes_within(self, seconds: float) -> bool:
         self._changed.clear()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(None if math.isinf(seconds) else seconds):
-                await self._changed.wait()
-        return self._changed.is_set()
+        return await wait_until_set(self._changed, seconds)
 
 
 async def let_others_run() -> None:

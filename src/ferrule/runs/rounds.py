@@ -19,7 +19,7 @@ from ferrule.caller import owner_of
 from ferrule.errors import StoreError, ToolError
 from ferrule.runs import faults
 from ferrule.runs.attempt import Attempt
-from ferrule.runs.call import Call
+from ferrule.runs.call import Call, canonical
 from ferrule.runs.executor import Executor
 from ferrule.runs.journal import Run, digest, step_entries
 from ferrule.runs.leases import HeldLease, LeaseRenewer, retrying
@@ -63,17 +63,31 @@ class RoundDriver:
         home = {"id": store.id, "durable": store.durable}
         return result_of(await self._input_required(call, run, suspended, home))
 
-    async def resume(
-        self, call: Call, sealed: str, responses: Mapping[str, Any], perform: Perform
-    ) -> dict[str, Any]:
-        """Serve a later round, or give the outcome that it has had already."""
+    async def seal(self, call: Call, requests: Mapping[str, Any], state: Mapping[str, Any]) -> Outcome:
+        """The result that puts questions to the client, with a state that only this call can send back."""
+        state = {"call": _binding(call), **state}
+        sealed = await self.sealer.seal(_PURPOSE, state, self.settings.request_state_ttl_seconds)
+        if len(sealed) > (limit := self.settings.max_request_bytes // 2):
+            problem = f"The answers so far take over {limit} bytes, half of MCP_MAX_REQUEST_BYTES."
+            return self.executor.failure(call, ToolError(problem))
+        result = {"resultType": "input_required", "requestState": sealed}
+        return Completed({**result, "inputRequests": requests} if requests else result)
+
+    async def unseal(self, call: Call, sealed: str) -> dict[str, Any]:
+        """The state that a later round brings."""
         call.personal = True
         try:
-            state = await self.sealer.unseal(_PURPOSE, sealed)
+            state: dict[str, Any] = await self.sealer.unseal(_PURPOSE, sealed)
         except BadSeal as error:
             raise _invalid_state(f"it {error}. Start the call again.") from None
         if state["call"] != _binding(call):
             raise _invalid_state("it belongs to another caller, method or set of arguments.")
+        return state
+
+    async def resume(
+        self, call: Call, state: dict[str, Any], responses: Mapping[str, Any], perform: Perform
+    ) -> dict[str, Any]:
+        """Serve a later round, or give the outcome that it has had already."""
         # In a task of its own, so that after a disconnect it can still record a step and free the run.
         work = asyncio.create_task(self._resume(call, state, responses, perform))
         self._busy.add(work)
@@ -117,7 +131,7 @@ class RoundDriver:
         away = home["id"] != store.id
         if away and (state["steps"] or store.durable or home["durable"]):
             raise _elsewhere()
-        held = await self._lock(store, state["run"])
+        held = await self.leases.lock_run(store, state["run"], self._record_ttl)
         locked_at = time.monotonic()
         questions, writer = QuestionLog(**state["dialogue"]), _NoSteps() if away else held
         attempt = Attempt(Run(state["run"], {}, questions, writer, state["trace"], state.get("format", 1)))
@@ -144,14 +158,6 @@ class RoundDriver:
         ):
             await store.release(lease)
         return outcome
-
-    async def _lock(self, store: Store, run_id: str) -> HeldLease:
-        delay = 0.005
-        while True:
-            now = time.time()
-            if lease := await store.lock_run(run_id, self.leases.seconds, self._record_ttl):
-                return self.leases.hold(store, lease, now, patience=self.leases.seconds)
-            await asyncio.sleep(delay := min(delay * 2, 0.25))
 
     async def _round(
         self,
@@ -202,19 +208,13 @@ class RoundDriver:
         requests = run.questions.start_round(suspended.questions, suspended.state)
         state = {
             "format": run.format,
-            "call": _binding(call),
             "run": run.id,
             "store": home,
             "steps": len(run.journal),
             "dialogue": dataclasses.asdict(run.questions),
             "trace": run.trace,
         }
-        sealed = await self.sealer.seal(_PURPOSE, state, self.settings.request_state_ttl_seconds)
-        if len(sealed) > (limit := self.settings.max_request_bytes // 2):
-            problem = f"The answers so far take over {limit} bytes, half of MCP_MAX_REQUEST_BYTES."
-            return self.executor.failure(call, ToolError(problem))
-        result = {"resultType": "input_required", "requestState": sealed}
-        return Completed({**result, "inputRequests": requests} if requests else result)
+        return await self.seal(call, requests, state)
 
 
 class _NoSteps:
@@ -245,13 +245,4 @@ def _elsewhere() -> MCPError:
 
 
 def _binding(call: Call) -> str:
-    return digest(owner_of(call.caller), call.method, call.name, _canonical(call.own_arguments()))
-
-
-def _canonical(value: Any) -> Any:
-    """A client may write `1.0` in one round and `1` in the next."""
-    if isinstance(value, Mapping):
-        return {key: _canonical(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_canonical(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    return digest(owner_of(call.caller), call.method, call.name, canonical(call.own_arguments()))

@@ -6,9 +6,10 @@ import contextvars
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Coroutine, Mapping
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from pydantic_core import to_json
 
@@ -32,6 +33,20 @@ _last_step_ended: contextvars.ContextVar[float] = contextvars.ContextVar("ferrul
 _cleaning_up: contextvars.ContextVar[bool] = contextvars.ContextVar("ferrule.cleaning_up", default=False)
 
 
+class Schedule(Protocol):
+    """Decides when a step's function is called, and how often."""
+
+    async def wait_until_due(self, key: str) -> None:
+        """Return when the step with this journal key may run, or the attempt has stopped."""
+
+    async def call(self, function: Callable[[], Awaitable[Any]]) -> Any:
+        """Call the function once. Raise `TryAgain` to be asked again when the step is due."""
+
+
+class TryAgain(Exception):
+    """A step's function failed, and the step is not over."""
+
+
 @dataclass(slots=True)
 class _Step:
     attempt: Attempt
@@ -42,6 +57,7 @@ class _Step:
     classes: Classes
     in_handler: bool
     lead_time: float
+    schedule: Schedule | None
     started_at: float = 0
     steps_before: int | None = None
     """How many steps had started with this one, if no other was under way then."""
@@ -71,6 +87,7 @@ class StepRunner:
         fn: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
+        schedule: Schedule | None = None,
     ) -> Coroutine[Any, Any, Any]:
         """Not a coroutine function: a step takes its turn when it is written, not when it is scheduled."""
         with attempt.fatal():
@@ -88,8 +105,17 @@ class StepRunner:
             place = attempt.replay.claim(identity, attempt.injected)
         lead_time = attempt.loop.time() - max(_last_step_ended.get(0), attempt.started_at)
         step = _Step(
-            attempt, attempt.replay, place, context, declared, classes, attempt.in_handler(), lead_time
+            attempt,
+            attempt.replay,
+            place,
+            context,
+            declared,
+            classes,
+            attempt.in_handler(),
+            lead_time,
+            schedule,
         )
+        attempt.steps_taken += 1
         if attempt.cancelled and (
             _cleaning_up.get() or isinstance(sys.exception(), asyncio.CancelledError | Stop)
         ):
@@ -105,8 +131,13 @@ class StepRunner:
                 await replay.wait_for_turn(place)
                 await attempt.checkpoint()
             if place.record is None or place.record.uncommitted:
-                await self._run(step)
-                await attempt.checkpoint()
+                step.started_at = attempt.loop.time()
+                while step.record is None:
+                    if step.schedule is not None:
+                        await step.schedule.wait_until_due(place.key)
+                        await attempt.checkpoint()
+                    await self._run(step)
+                    await attempt.checkpoint()
                 await replay.wait_for_turn(place)
                 await attempt.checkpoint()
         except asyncio.CancelledError:
@@ -134,6 +165,7 @@ class StepRunner:
             raise TimeoutError(f"step {record.name!r} was cut off in an earlier run")
         error = format_1.read_error(record) if old else step_values.decode_error(record.error, step.classes)
         _copy_tracebacks(step.raised, error)
+        attempt.raised = record.name, error
         raise error
 
     async def _take_unrecorded(self, step: _Step) -> Any:
@@ -150,7 +182,6 @@ class StepRunner:
             raise ToolError(f"This call has taken more than {limit} steps (MCP_MAX_STEPS).")
         if not attempt.running and attempt.in_handler():
             step.steps_before = attempt.steps_started + 1
-        step.started_at = attempt.loop.time()
         work = attempt.loop.create_task(self._perform(step))
         attempt.track(work)
         try:
@@ -180,7 +211,11 @@ class StepRunner:
             raise attempt.stop
         open_before = [id(connection) for connection in attempt.transactions if is_open(connection)]
         try:
-            value = await self._call(step)
+            call = functools.partial(self._call, step)
+            value = await (call() if step.schedule is None else step.schedule.call(call))
+        except TryAgain:
+            step.in_thread = False
+            return
         except (Exception, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError):
                 if (task := asyncio.current_task()) and task.cancelling():
@@ -250,6 +285,7 @@ class StepRunner:
             alone=step.steps_before == attempt.steps_started,
             lead_time=round(step.lead_time, 2),
             seconds=round(attempt.loop.time() - step.started_at, 3),
+            ended_at=round(time.time(), 3),
             **ending,
         )
         step.replay.add(place, record)

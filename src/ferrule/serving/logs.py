@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 
 from opentelemetry import trace
 
+from ferrule.runs.call import add_task_id
 from ferrule.settings import Settings
 
 _CHATTY = ("mcp", "uvicorn", "httpx2", "httpcore2", "sse_starlette", "watchfiles", "pgqueuer")
@@ -29,7 +30,8 @@ def _time(record: logging.LogRecord) -> str:
 
 class _Plain(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        lines = [f"{_time(record)} {record.levelname:<7} {record.name}: {record.getMessage()}"]
+        task = f" [task {task_id}]" if (task_id := getattr(record, "task_id", None)) else ""
+        lines = [f"{_time(record)} {record.levelname:<7} {record.name}{task}: {record.getMessage()}"]
         # A traceback is unreadable on one line. The margin keeps its text from passing for a record.
         for detail in (record.exc_info and self.formatException(record.exc_info), record.stack_info):
             if detail:
@@ -74,6 +76,7 @@ def configure_logging(settings: Settings) -> None:
     if all(isinstance(handler.formatter, _Plain | _Json) for handler in root.handlers):
         handler = logging.StreamHandler(sys.stderr)
         handler.setFormatter(_Json() if settings.log_format == "json" else _Plain())
+        handler.addFilter(add_task_id)
         logging.basicConfig(level=level, handlers=[handler], force=True)
         logging.captureWarnings(True)
     logging.getLogger("ferrule").setLevel(level)

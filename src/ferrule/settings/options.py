@@ -35,18 +35,25 @@ class SettingsOptions(TypedDict, total=False):
     store_url: str | SecretStr | None
     secret_keys: str | Sequence[str | SecretStr] | None
     lease_seconds: float | None
+    hang_seconds: float | None
     request_state_ttl_seconds: float | None
     answer_timeout_seconds: float | None
     max_rounds: int | None
     max_steps: int | None
     max_result_bytes: int | None
+    max_inline_wait_seconds: float | None
+    signal_retention_seconds: float | None
+    max_signals: int | None
     run_tasks: bool | None
     task_concurrency: int | None
     task_max_attempts: int | None
     max_tasks_per_caller: int | None
     max_tasks: int | None
+    max_parked_tasks_per_caller: int | None
+    max_parked_tasks: int | None
     task_retention_seconds: float | None
     task_input_timeout_seconds: float | None
+    task_orphan_seconds: float | None
     task_wait_seconds: float | None
     task_poll_interval_ms: int | None
     subscription_max_streams: int | None

@@ -15,9 +15,12 @@ from ferrule.app import App
 from ferrule.caller import Caller
 from ferrule.client.connection import VERSIONS, Connection, Era, Json
 from ferrule.client.in_process import InProcessServer
+from ferrule.runs.clock import Duration, seconds_of
+from ferrule.runs.signals import channel_of
 from ferrule.settings import Auth, SettingsOptions
 from ferrule.store import FINISHED
 from ferrule.testing.answers import POLL_SECONDS, ScriptedCall
+from ferrule.testing.clock import SkippingClock
 from ferrule.testing.crashes import CrashingStore
 from ferrule.testing.reply import Reply
 
@@ -64,7 +67,9 @@ class AsyncClient:
         flags = {"protocol_era": declared.get("protocol_era") or "auto", **settings}
         self._store = CrashingStore()
         self._server = InProcessServer(app, self._store, auth, flags, replicas)
+        self._clock = SkippingClock(self._store)
         for replica in self._server.replicas:
+            replica.runtime.use_clock(self._clock)
             replica.runtime.after_step = self._store.after_step
             replica.runtime.dependency_overrides.update(overrides or {})
         self._host = _HostTask(self._server)
@@ -103,11 +108,16 @@ class AsyncClient:
         """Call a tool, answer its questions in order, and follow its task if it becomes one.
 
         With `crash_after`, the run stops dead once that step is recorded, and is taken up as in production.
+        Time skips to the end of each sleep, backoff and timeout.
         """
         __tracebackhide__ = True
-        async with self._bounded(tool):
+        call = self._tool_call(tool, arguments, answers)
+        async with (
+            self._bounded(tool),
+            self._clock.skipping_for(lambda: call.task.taskId if call.task else None),
+        ):
             with self._store.crash_after(crash_after):
-                return await self._tool_call(tool, arguments, answers).finish()
+                return await call.finish()
 
     async def start(
         self, tool: str, arguments: Mapping[str, Any] | None = None, *, answers: Iterable[Any] = ()
@@ -119,7 +129,18 @@ class AsyncClient:
             call.reply.raw = await call.start()
         if call.task is None:
             raise AssertionError(f"{tool} did not become a task. It gave {call.reply!r}.")
-        return AsyncTask(call.task.taskId, call, self._bounded)
+        return AsyncTask(call.task.taskId, call, self._bounded, self._clock)
+
+    async def signal(self, name: str, value: Any = None, *, key: str | None = None) -> None:
+        """Send a signal, as `app.signal` does, and return once the tasks that it wakes have gone on."""
+        async with self._bounded("the signal"):
+            await self._server.runtime.signals.send(channel_of(name), value, key)
+            await self._clock.skip(0)
+
+    async def skip(self, time: Duration) -> None:
+        """Move the time of sleeps, backoffs and timeouts on, and let tasks do what falls due meanwhile."""
+        async with self._bounded("the time to pass"):
+            await self._clock.skip(seconds_of(time, "skip"))
 
     async def repeat(self) -> Reply:
         """Send the last round of the last call again, as a client does that missed the response."""
@@ -233,8 +254,13 @@ class AsyncTask:
     """A task that was started and may still be running."""
 
     def __init__(
-        self, task_id: str, call: ScriptedCall, bounded: Callable[[str], AbstractAsyncContextManager[None]]
+        self,
+        task_id: str,
+        call: ScriptedCall,
+        bounded: Callable[[str], AbstractAsyncContextManager[None]],
+        clock: SkippingClock,
     ) -> None:
+        self._clock = clock
         self.id = task_id
         self._bounded = bounded
         self._call = call
@@ -256,10 +282,10 @@ class AsyncTask:
         return task
 
     async def result(self, *, answers: Iterable[Any] = ()) -> Reply:
-        """Follow the task to its end. These answers come after any that `start` was given."""
+        """Follow the task to its end, skipping time. These answers come after any that `start` was given."""
         __tracebackhide__ = True
         self._call.add_answers(answers)
-        async with self._bounded("the task's result"):
+        async with self._bounded("the task's result"), self._clock.skipping_for(lambda: self.id):
             return await self._call.task_reply()
 
     async def cancel(self) -> None:

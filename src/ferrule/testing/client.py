@@ -11,6 +11,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from ferrule.app import App
 from ferrule.caller import Caller
 from ferrule.client.connection import Era, Json
+from ferrule.runs.clock import Duration
 from ferrule.settings import SettingsOptions
 from ferrule.testing.async_client import AsyncClient, AsyncTask, Overrides
 from ferrule.testing.reply import Reply
@@ -77,6 +78,7 @@ class Client:
         """Call a tool, answer its questions in order, and follow its task if it becomes one.
 
         With `crash_after`, the run stops dead once that step is recorded, and is taken up as in production.
+        Time skips to the end of each sleep, backoff and timeout.
         """
         __tracebackhide__ = True
         return self._loop.run(self._async.call, tool, arguments, answers=answers, crash_after=crash_after)
@@ -87,6 +89,14 @@ class Client:
         """Call a tool that becomes a task, and return as soon as it has."""
         __tracebackhide__ = True
         return Task(self._loop, self._loop.run(self._async.start, tool, arguments, answers=answers))
+
+    def signal(self, name: str, value: Any = None, *, key: str | None = None) -> None:
+        """Send a signal, as `app.signal` does, and return once the tasks that it wakes have gone on."""
+        self._loop.run(self._async.signal, name, value, key=key)
+
+    def skip(self, time: Duration) -> None:
+        """Move the time of sleeps, backoffs and timeouts on, and let tasks do what falls due meanwhile."""
+        self._loop.run(self._async.skip, time)
 
     def repeat(self) -> Reply:
         """Send the last round of the last call again, as a client does that missed the response."""
@@ -146,7 +156,7 @@ class Task:
         return self._loop.run(self._async.until, status)
 
     def result(self, *, answers: Iterable[Any] = ()) -> Reply:
-        """Follow the task to its end. These answers come after any that `start` was given."""
+        """Follow the task to its end, skipping time. These answers come after any that `start` was given."""
         __tracebackhide__ = True
         return self._loop.run(self._async.result, answers=answers)
 

@@ -8,6 +8,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from ferrule.runs.clock import Clock
 from ferrule.runs.outcomes import Suspended
 from ferrule.runs.questions import Question
 from ferrule.runs.tasks.lifecycle import Lifecycle
@@ -19,7 +20,7 @@ ALLOWED = {
     "working": {"working", "input_required", *FINISHED},
     "input_required": {"working", "input_required", *FINISHED},
 }
-LIFECYCLE = Lifecycle(retention=1000, input_timeout=1000)
+LIFECYCLE = Lifecycle(retention=1000, input_timeout=1000, clock=Clock())
 
 
 class OneTask(RuleBasedStateMachine):
@@ -66,7 +67,7 @@ class OneTask(RuleBasedStateMachine):
     def ask(self, data, keys):
         asking = Suspended([Question(key, {"method": "roots/list"}, key) for key in sorted(keys)])
         dialogue = TaskDetail.of(self.task).questions
-        if self.update(lambda t, now: LIFECYCLE.ask(t, now, asking, dialogue), self.lease(data)):
+        if self.update(lambda t, now: LIFECYCLE.park(t, now, asking, dialogue), self.lease(data)):
             self.open = set(json.loads(self.task.detail)["requests"])
             assert len(self.open) == len(keys)
             assert not self.open & self.issued

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from mcp_types import INTERNAL_ERROR
 from pydantic_core import to_jsonable_python
 
 from ferrule.catalog import Tool
@@ -18,7 +19,7 @@ from ferrule.runs.leases import HeldLease
 from ferrule.runs.outcomes import Cancel, Completed, Crash, Failed, HandOver, Outcome, Stop, Suspended
 from ferrule.runs.tasks.record import StoredCall, TaskDetail, load_call
 from ferrule.runs.tasks.service import TaskService
-from ferrule.store import FINISHED, Claim, LeaseLost, Task
+from ferrule.store import FINISHED, Claim, LeaseLost, Task, Unsupported
 
 logger = logging.getLogger("ferrule.tasks")
 
@@ -45,6 +46,7 @@ class TaskDriver:
         run = Run(
             stored.run_id, step_entries(claim.journal), detail.questions, held, stored.origin, stored.format
         )
+        run.retries = detail.retries
         self._attempt = Attempt(run)
         requester = _StoredRequester(stored, self._progress)
         self._call = Call(
@@ -54,7 +56,7 @@ class TaskDriver:
         self._reporting: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
-        """Return once the task is parked, ended, or free for another worker."""
+        """Return once the task is parked, ended, or free for another worker. `task` then shows which."""
         try:
             outcome = await self._executor.execute(self._call, self._attempt)
         finally:
@@ -89,25 +91,31 @@ class TaskDriver:
     async def _change_for(self, outcome: Outcome) -> Change | None:
         lifecycle, questions = self._lifecycle, self._attempt.run.questions
         if isinstance(outcome, Completed):
-            return lambda task, now: lifecycle.complete(task, now, outcome.result)
+            return lambda task, now: lifecycle.complete(task, now, outcome.result, outcome.cause)
         if isinstance(outcome, Failed):
             error = to_jsonable_python(
                 outcome.error.error, exclude_none=True, inf_nan_mode="null", fallback=str
             )
-            return lambda task, now: lifecycle.fail(task, now, error)
+            return lambda task, now: lifecycle.fail(task, now, error, outcome.cause)
         if not isinstance(outcome, Suspended):
             return None
-        if outcome.questions:
-            return lambda task, now: lifecycle.ask(task, now, outcome, questions)
+        if outcome.questions or outcome.waits:
+            return lambda task, now: lifecycle.park(task, now, outcome, questions)
         # The handler asked only to be called again, with its state.
         await asyncio.sleep(_POLL_AGAIN_SECONDS)
         return lambda task, now: (
-            (parked := lifecycle.ask(task, now, outcome, questions)) and lifecycle.answer(parked, now, {})
+            (parked := lifecycle.park(task, now, outcome, questions)) and lifecycle.answer(parked, now, {})
         )
 
     async def _store(self, change: Change) -> None:
         held = self.held
-        task = await held.write(lambda: held.store.update_task(self.task.id, change, held.lease))
+        try:
+            task = await held.write(lambda: held.store.update_task(self.task.id, change, held.lease))
+        except Unsupported as error:
+            failure = {"code": INTERNAL_ERROR, "message": str(error)}
+            await self._store(lambda task, now: self._lifecycle.fail(task, now, failure))
+            return
+        self.task = task or self.task
         if task is not None and task.status in FINISHED:
             self._tasks.telemetry.task_finished(task.tool, task.status)
         elif task is not None and task.status == "working":

@@ -7,35 +7,43 @@ from typing import Any, Literal
 
 from mcp_types import INTERNAL_ERROR
 
-from ferrule.runs.outcomes import Suspended
+from ferrule.runs.clock import Clock
+from ferrule.runs.outcomes import Cause, Suspended, Wait
 from ferrule.runs.questions import QuestionLog
-from ferrule.runs.tasks.record import Progress, TaskDetail
-from ferrule.store import Status, Task
+from ferrule.runs.tasks.record import Progress, TaskDetail, timestamp
+from ferrule.store import FINISHED, PARKED, Status, Task
 
-Trigger = Literal["progress", "ask", "answer_some", "answer_all", "complete", "fail", "cancel", "expire"]
+Trigger = Literal[
+    "progress", "ask", "wait", "answer_some", "answer_all", "complete", "fail", "cancel", "expire", "retry"
+]
 
-# What is not in this table changes nothing, so a finished task never changes.
+# What is not in this table changes nothing.
 TRANSITIONS: Mapping[tuple[Status, Trigger], Status] = {
     ("working", "progress"): "working",
     ("working", "ask"): "input_required",
+    ("working", "wait"): "waiting",
     ("working", "complete"): "completed",
     ("working", "fail"): "failed",
     ("working", "cancel"): "cancelled",
+    ("waiting", "cancel"): "cancelled",
     ("input_required", "answer_some"): "input_required",
     ("input_required", "answer_all"): "working",
     ("input_required", "cancel"): "cancelled",
     ("input_required", "expire"): "failed",
+    ("completed", "retry"): "working",
+    ("failed", "retry"): "working",
 }
 
 MAX_MESSAGE = 2000
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Lifecycle:
     """Each method returns the changed task, or None if there is nothing to change."""
 
     retention: float
     input_timeout: float
+    clock: Clock
 
     def progress(
         self, task: Task, now: float, done: float, total: float | None, message: str | None
@@ -45,16 +53,35 @@ class Lifecycle:
         detail = dataclasses.replace(TaskDetail.of(task), progress=Progress(done, total))
         return self._move(task, now, "progress", message or counted, detail)
 
-    def ask(self, task: Task, now: float, suspended: Suspended, questions: QuestionLog) -> Task | None:
-        """Park the task until its questions are answered."""
+    def park(self, task: Task, now: float, suspended: Suspended, questions: QuestionLog) -> Task | None:
+        """Park the task until its questions are answered, or a time or signal that it waits for comes."""
         detail = dataclasses.replace(TaskDetail.of(task), questions=copy.deepcopy(questions))
-        # A key is never used twice in a task, and an author's own key stays as it is where it can.
-        suffix = ""
-        while any(question.key + suffix in detail.keys for question in suspended.questions):
-            suffix += f".{questions.round + 1}"
-        detail.requests = detail.questions.start_round(suspended.questions, suspended.state, suffix)
-        detail.keys += detail.requests
-        return self._move(task, now, "ask", "Waiting for an answer.", detail)
+        detail.waits, asked = suspended.waits, [question.id for question in suspended.questions]
+        if suspended.waits and not asked:
+            detail.questions.open, detail.requests = {}, {}
+            return self.reschedule(self._move(task, now, "wait", _waiting(suspended.waits), detail), now)
+        # A task that was woken by something else leaves its questions as they are, for whoever is answering.
+        still_open = {known["id"] for known in questions.open.values()} if detail.requests else set()
+        if not (asked and all(asked)) or set(asked) != still_open:
+            # A key is never used twice in a task, and an author's own key stays as it is where it can.
+            suffix = ""
+            while any(question.key + suffix in detail.keys for question in suspended.questions):
+                suffix += f".{questions.round + 1}"
+            detail.requests = detail.questions.start_round(suspended.questions, suspended.state, suffix)
+            detail.keys += detail.requests
+        return self.reschedule(self._move(task, now, "ask", "Waiting for an answer.", detail), now)
+
+    def reschedule(self, task: Task | None, now: float) -> Task | None:
+        """Tell the store when to wake a parked task. Its clock may differ from the one that waits go by."""
+        if task is None or task.status not in PARKED:
+            return None
+        waits = TaskDetail.of(task).waits
+        until = min((wait.until for wait in waits if wait.until is not None), default=None)
+        return dataclasses.replace(
+            task,
+            due_at=None if until is None else now + until - self.clock.now(),
+            signals={wait.channel: wait.after for wait in waits if wait.channel is not None},
+        )
 
     def answer(self, task: Task, now: float, responses: Mapping[str, Any]) -> Task | None:
         """Take responses. With the last one, the task goes back to work."""
@@ -70,13 +97,34 @@ class Lifecycle:
             return self._move(task, now, "answer_some", task.message, detail)
         return self._move(task, now, "answer_all", None, detail)
 
-    def complete(self, task: Task, now: float, result: dict[str, Any]) -> Task | None:
+    def complete(
+        self, task: Task, now: float, result: dict[str, Any], cause: Cause | None = None
+    ) -> Task | None:
         """End with a result, which may be a tool error."""
-        return self._move(task, now, "complete", None, TaskDetail(result=result))
+        return self._move(task, now, "complete", None, dataclasses.replace(_kept(task, cause), result=result))
 
-    def fail(self, task: Task, now: float, error: dict[str, Any]) -> Task | None:
+    def fail(self, task: Task, now: float, error: dict[str, Any], cause: Cause | None = None) -> Task | None:
         """End with a JSON-RPC error."""
-        return self._move(task, now, "fail", error["message"], TaskDetail(error=error))
+        detail = dataclasses.replace(_kept(task, cause or Cause()), error=error)
+        return self._move(task, now, "fail", error["message"], detail)
+
+    def retry(self, task: Task, now: float) -> Task | None:
+        """Put a task that failed or was declined back to work. It keeps its records and its other answers."""
+        if not can_retry(task):
+            return None
+        detail = TaskDetail.of(task)
+        detail.questions.forget(detail.cause and detail.cause.question)
+        return self._move(
+            task,
+            now,
+            "retry",
+            None,
+            TaskDetail(detail.questions, keys=detail.keys, retries=detail.retries + 1),
+        )
+
+    def forget(self, task: Task, now: float) -> Task | None:
+        """Let a finished task expire now."""
+        return dataclasses.replace(task, expires_at=now - 1) if task.status in FINISHED else None
 
     def cancel(self, task: Task, now: float) -> Task | None:
         """End at the wish of a client or an operator."""
@@ -88,7 +136,9 @@ class Lifecycle:
             return None
         message = "No answer came in time (MCP_TASK_INPUT_TIMEOUT_SECONDS)."
         error = {"code": INTERNAL_ERROR, "message": message}
-        return self._move(task, now, "expire", message, TaskDetail(error=error))
+        return self._move(
+            task, now, "expire", message, dataclasses.replace(_kept(task, Cause()), error=error)
+        )
 
     def is_overdue(self, task: Task, now: float) -> bool:
         """Whether the time for an answer has run out."""
@@ -106,5 +156,27 @@ class Lifecycle:
             status=status,
             message=message and message[:MAX_MESSAGE].replace("\0", "").encode(errors="replace").decode(),
             detail=detail.dump(),
-            expires_at=None if status == "working" else now + lifetime,
+            expires_at=None if status in ("working", "waiting") else now + lifetime,
+            errored=bool(detail.result.get("isError")),
         )
+
+
+def can_retry(task: Task) -> bool:
+    """Whether the task has ended without its work done, and can go on from its records."""
+    cause = TaskDetail.of(task).cause if task.status in FINISHED else None
+    return task.status == "failed" or task.errored if cause is None else cause.resumable
+
+
+def _kept(task: Task, cause: Cause | None) -> TaskDetail:
+    """What a finished task keeps: nothing if its work is done, and otherwise what a retry needs."""
+    if cause is None:
+        return TaskDetail()
+    detail = TaskDetail.of(task)
+    return TaskDetail(detail.questions, keys=detail.keys, cause=cause, retries=detail.retries)
+
+
+def _waiting(waits: list[Wait]) -> str:
+    """A client sees this, and a signal's name may be a secret."""
+    until = min((wait.until for wait in waits if wait.until is not None), default=None)
+    what = "Waiting for an event" if any(wait.channel for wait in waits) else "Waiting"
+    return f"{what}." if until is None else f"{what} until {timestamp(until)}."

@@ -13,8 +13,9 @@ from ferrule.caller import Caller
 from ferrule.runs import step_values
 from ferrule.runs.call import Call, ClientInfo, Trace
 from ferrule.runs.journal import FORMAT, Record, Run, read_records
+from ferrule.runs.outcomes import Cause, Wait
 from ferrule.runs.questions import QuestionLog
-from ferrule.store import Task
+from ferrule.store import PARKED, Task
 
 _CREDENTIAL = re.compile(r"auth|cookie|token|key|secret|session|pass|signature|jwt|assertion|credential|oidc")
 _BEARER = re.compile(r"(?i:\b(bearer|basic) )|\beyJ[\w-]+\.")
@@ -35,9 +36,11 @@ class StoredCall:
     trace: Trace
     origin: dict[str, str]
     """The span that created the task."""
+    keyed_arguments: str | None
+    """For a call with a key, the digest of the arguments that a repeat must have."""
 
 
-def dump_call(call: Call, run: Run, origin: Mapping[str, str]) -> str:
+def dump_call(call: Call, run: Run, origin: Mapping[str, str], keyed_arguments: str | None) -> str:
     """The text for `Task.request`. Headers that look like credentials stay out."""
     requester, caller = call.requester, call.caller
     client = requester.client
@@ -65,6 +68,7 @@ def dump_call(call: Call, run: Run, origin: Mapping[str, str]) -> str:
         },
         "trace": requester.trace.headers(),
         "origin": origin,
+        "keyed_arguments": keyed_arguments,
     }
     return json.dumps(stored, separators=(",", ":"))
 
@@ -86,6 +90,7 @@ def load_call(text: str) -> StoredCall:
         headers=Headers(stored["headers"]),
         trace=Trace(**stored["trace"]),
         origin=stored["origin"],
+        keyed_arguments=stored.get("keyed_arguments"),
     )
 
 
@@ -108,13 +113,24 @@ class TaskDetail:
     progress: Progress | None = None
     result: dict[str, Any] = dataclasses.field(default_factory=dict)
     error: dict[str, Any] = dataclasses.field(default_factory=dict)
+    waits: list[Wait] = dataclasses.field(default_factory=list)
+    """What it was last parked for, beside answers."""
+    cause: Cause | None = None
+    retries: int = 0
 
     @classmethod
     def of(cls, task: Task) -> "TaskDetail":
         """Read `Task.detail`."""
         stored = json.loads(task.detail)
         questions, progress = QuestionLog(**stored.pop("dialogue", {})), stored.pop("progress", None)
-        return cls(questions, progress=progress and Progress(**progress), **stored)
+        waits, cause = [Wait(*wait) for wait in stored.pop("waits", ())], stored.pop("cause", None)
+        return cls(
+            questions,
+            progress=progress and Progress(**progress),
+            waits=waits,
+            cause=cause and Cause(*cause),
+            **stored,
+        )
 
     def dump(self) -> str:
         """The text for `Task.detail`."""
@@ -132,7 +148,7 @@ def timestamp(seconds: float) -> str:
 def describe(task: Task, journal: Mapping[str, str]) -> dict[str, Any]:
     """A task as an operator wants to see it."""
     call, detail = load_call(task.request), TaskDetail.of(task)
-    outcome = {"result": detail.result, "error": detail.error}
+    outcome, cause = {"result": detail.result, "error": detail.error}, detail.cause
     return {
         "id": task.id,
         "tool": task.tool,
@@ -145,9 +161,24 @@ def describe(task: Task, journal: Mapping[str, str]) -> dict[str, Any]:
         "updated_at": timestamp(task.updated_at),
         "attempts": task.attempts,
         "steps": [_describe_step(record) for record in read_records(journal)],
-        "questions": detail.requests,
+        "failed_attempts": _failed_attempts(journal),
+        "questions": detail.requests if task.status == "input_required" else {},
+        "waits": [
+            {"for": wait.what, "until": wait.until and timestamp(wait.until)}
+            for wait in (detail.waits if task.status in PARKED else ())
+        ],
+        "failure": {"step": cause.step, "exception": cause.exception} if cause and cause.exception else None,
+        "retries": detail.retries,
         "outcome": {key: part for key, part in outcome.items() if part} or None,
     }
+
+
+def _failed_attempts(journal: Mapping[str, str]) -> list[dict[str, Any]]:
+    failures = [json.loads(text) for key, text in journal.items() if key.endswith(":failed")]
+    return [
+        {"step": failure["name"], "at": timestamp(failure["at"]), "exception": failure["text"]}
+        for failure in failures
+    ]
 
 
 def _describe_step(record: Record) -> dict[str, Any]:

@@ -2,13 +2,14 @@
 
 import asyncio
 import dataclasses
+import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from mcp import MCPError
-from mcp_types import INVALID_PARAMS
+from mcp_types import INTERNAL_ERROR, INVALID_PARAMS
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from ferrule.caller import Caller, owner_of
@@ -16,12 +17,14 @@ from ferrule.runs import faults
 from ferrule.runs.access import Access
 from ferrule.runs.call import Call
 from ferrule.runs.journal import Run, digest
-from ferrule.runs.tasks.lifecycle import Lifecycle
+from ferrule.runs.tasks.lifecycle import Lifecycle, can_retry
 from ferrule.runs.tasks.record import TaskDetail, dump_call, timestamp
 from ferrule.settings import Settings
-from ferrule.store import FINISHED, Event, Store, Task, TooManyTasks
+from ferrule.store import FINISHED, Event, ParkedLimits, Store, Task, TooManyTasks
 from ferrule.store.events import EventBus
 from ferrule.telemetry import Telemetry
+
+logger = logging.getLogger("ferrule.tasks")
 
 CANCELLED = "cancel"
 """The kind of event that tells a task's worker to stop."""
@@ -32,11 +35,12 @@ _ID_LENGTH = 32
 _OVERDUE_BATCH = 100
 # Events are hints, so a wait also looks for itself now and then.
 _REREAD_SECONDS = 5
-
-
-def task_id_of(run: Run) -> str:
-    """128 secret bits. A round that is served again finds the task that it made."""
-    return digest("task", run.id)
+_LIMITS = {
+    "caller": ("You have", "unfinished", "max_tasks_per_caller"),
+    "total": ("The server has", "unfinished", "max_tasks"),
+    "parked_caller": ("You have", "waiting", "max_parked_tasks_per_caller"),
+    "parked_total": ("The server has", "waiting", "max_parked_tasks"),
+}
 
 
 @dataclasses.dataclass
@@ -51,25 +55,42 @@ class TaskService:
     closing: asyncio.Event
     store: Callable[[], Awaitable[Store]]
 
-    async def create(self, call: Call, run: Run) -> Task:
+    def id_of(self, run: Run) -> str:
+        """128 secret bits. A round that is served again finds the task that it made."""
+        return digest("task", run.id)
+
+    async def create(
+        self, call: Call, run: Run, task_id: str | None = None, keyed_arguments: str | None = None
+    ) -> Task:
         """Store and queue the run as a task, with what it has recorded so far."""
+        settings = self.settings
         task = Task(
-            id=task_id_of(run),
+            id=task_id or self.id_of(run),
             owner=owner_of(call.caller),
             tool=call.name,
-            request=dump_call(call, run, run.trace or self.telemetry.carrier()),
-            detail=TaskDetail(run.questions).dump(),
+            request=dump_call(call, run, run.trace or self.telemetry.carrier(), keyed_arguments),
+            detail=TaskDetail(run.questions, retries=run.retries).dump(),
         )
-        per_owner, total = self.settings.max_tasks_per_caller, self.settings.max_tasks
         try:
-            return await (await self.store()).create_task(task, run.journal, per_owner=per_owner, total=total)
-        except TooManyTasks as error:
-            problem = (
-                f"You have {per_owner} unfinished tasks (MCP_MAX_TASKS_PER_CALLER)"
-                if error.limit == "caller"
-                else f"The server has {total} unfinished tasks (MCP_MAX_TASKS)"
+            return await (await self.store()).create_task(
+                task,
+                run.journal,
+                per_owner=settings.max_tasks_per_caller,
+                total=settings.max_tasks,
+                parked=ParkedLimits(settings.max_parked_tasks_per_caller, settings.max_parked_tasks),
             )
+        except TooManyTasks as error:
+            who, kind, name = _LIMITS[error.limit]
+            problem = f"{who} {getattr(settings, name)} {kind} tasks (MCP_{name.upper()})"
             raise faults.limit_reached(f"{problem}. Try again when some have ended.") from None
+
+    async def create_finished(self, call: Call, result: dict[str, Any]) -> Task:
+        """A task that only holds a result. It names no tool, so no worker takes it."""
+        store = await self.store()
+        task = await self.create(dataclasses.replace(call, name=""), Run())
+        return (
+            await store.update_task(task.id, lambda t, now: self.lifecycle.complete(t, now, result)) or task
+        )
 
     async def find(self, task_id: str, caller: Caller | None) -> Task | None:
         """The caller's task. Anyone else's is exactly like a missing one."""
@@ -91,6 +112,12 @@ class TaskService:
             self.access.authorize(tool, caller)
         return task
 
+    def wait_seconds(self, name: str) -> float:
+        """How long a client with no tasks waits for this tool's task before it gets a handle."""
+        tool = self.access.catalog.tools.get(name)
+        own = tool.task_wait_seconds if tool else None
+        return self.settings.task_wait_seconds if own is None else own
+
     def may_see(self, task: Task, caller: Caller | None) -> bool:
         """Whether the caller still has the scopes of the task's tool."""
         tool = self.access.catalog.tools.get(task.tool)
@@ -106,7 +133,7 @@ class TaskService:
             ttl = age // 60 * 60 + self.settings.task_retention_seconds
         shape = {
             "taskId": task.id,
-            "status": task.status,
+            "status": "working" if task.status == "waiting" else task.status,
             "createdAt": timestamp(task.created_at),
             "lastUpdatedAt": timestamp(task.updated_at),
             ttl_key: int(ttl * 1000),
@@ -138,6 +165,13 @@ class TaskService:
             await self.events.publish(Event(CANCELLED, task_id))
         return task
 
+    async def retry(self, task_id: str) -> Task | None:
+        """Put a failed task back to work, and return it. None if it is in no state for that."""
+        store = await self.store()
+        if (task := await store.get_task(task_id)) is None or not can_retry(task):
+            return None
+        return await store.update_task(task_id, self.lifecycle.retry)
+
     async def follow(self, task_id: str, caller: Caller | None, seconds: float) -> AsyncGenerator[Task, None]:
         """The task now and after each change, until it ends, the time is up or the server shuts down."""
         if caller is not None and caller.expires_at is not None:
@@ -164,3 +198,16 @@ class TaskService:
                 await store.update_task(task_id, self.lifecycle.expire)
             if len(overdue) < _OVERDUE_BATCH:
                 return
+
+    async def fail_orphans(self, store: Store) -> None:
+        """Fail the tasks whose tool this app lacks, and that no other process has taken for a long time."""
+        known, seconds = self.access.summary.task_tools.keys(), self.settings.task_orphan_seconds
+
+        def fail(task: Task, now: float) -> Task | None:
+            message = f"No server has the tool {task.tool!r} any more (MCP_TASK_ORPHAN_SECONDS)."
+            return self.lifecycle.fail(task, now, {"code": INTERNAL_ERROR, "message": message})
+
+        while orphans := await store.unclaimed_tasks(known, seconds, _OVERDUE_BATCH):
+            for task_id in orphans:
+                await store.update_task(task_id, fail)
+            logger.error("%d tasks have failed, since their tools are gone.", len(orphans))

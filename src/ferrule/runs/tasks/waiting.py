@@ -1,6 +1,7 @@
 """Tasks for clients that have none: wait a while, then give the model a handle and tools to use it."""
 
 import contextlib
+import math
 from typing import Annotated, Any
 
 from mcp import MCPError
@@ -9,14 +10,19 @@ from mcp_types import INVALID_PARAMS, InputRequiredResult
 from ferrule.catalog import Depends, Module
 from ferrule.errors import StoreUnavailable, ToolError
 from ferrule.runs.context import Context
-from ferrule.runs.faults import tool_error
+from ferrule.runs.faults import retryable, tool_error
 from ferrule.runs.outcomes import Rendered
 from ferrule.runs.tasks.record import TaskDetail
 from ferrule.runs.tasks.service import TaskService
 from ferrule.store import Task
 
 RELAYED = "ferrule:relayed"
-"""The state of a round that passes a task's questions on. Left unanswered, it ends with the handle."""
+"""Starts the state of a round that passes a task's questions on. Left unanswered, it ends with the handle."""
+
+
+def is_relayed(state: str | None) -> bool:
+    """Whether a round with this state passes on the questions of a task."""
+    return state is not None and state.partition(" ")[0] == RELAYED
 
 
 def current_task_service() -> TaskService:
@@ -24,9 +30,14 @@ def current_task_service() -> TaskService:
     raise LookupError("no runtime is serving this call")
 
 
-async def wait(ctx: Context, tasks: TaskService, task: Task) -> Rendered | InputRequiredResult:
-    """The task's result or its questions, or else a handle once the time is up."""
-    changes = tasks.follow(task.id, ctx.caller, tasks.settings.task_wait_seconds - ctx.elapsed)
+async def wait(
+    ctx: Context, tasks: TaskService, task: Task, seconds: float, *, first: bool = False
+) -> Rendered | InputRequiredResult:
+    """The task's result or its questions, or else a handle once the time is up.
+
+    The `first` wait ends early if the task sleeps past its end. With infinite `seconds` there is no handle.
+    """
+    changes = tasks.follow(task.id, ctx.caller, seconds - ctx.elapsed)
     reported = None
     # The task is safe whatever happens to this wait, so an outage must not cost the model its handle.
     with contextlib.suppress(StoreUnavailable):
@@ -40,10 +51,12 @@ async def wait(ctx: Context, tasks: TaskService, task: Task) -> Rendered | Input
             async for current in changes:
                 task, detail = current, TaskDetail.of(current)
                 if task.status == "input_required":
-                    if ctx.request_state == RELAYED and not responses:
+                    if is_relayed(ctx.request_state) and not responses:
                         break
-                    asking = {"inputRequests": detail.requests, "requestState": RELAYED}
+                    asking = {"inputRequests": detail.requests, "requestState": f"{RELAYED} {task.id}"}
                     return InputRequiredResult.model_validate(asking)
+                if first and task.due_at and not task.signals and task.due_at - task.updated_at > seconds:
+                    break
                 if (progress := detail.progress) and (reported is None or progress.done > reported):
                     reported = progress.done
                     await ctx.progress(progress.done, progress.total, task.message)
@@ -53,6 +66,8 @@ async def wait(ctx: Context, tasks: TaskService, task: Task) -> Rendered | Input
         raise MCPError(**TaskDetail.of(task).error)
     if task.status == "cancelled":
         return Rendered(tool_error("The task was cancelled."))
+    if math.isinf(seconds):
+        raise retryable("This wait has ended, but the work goes on.")
     text = (
         f"Still working{f' ({task.message})' if task.message else ''}. Do not start it again. "
         f'Call wait_for_task with task_id "{task.id}" to get the result, or cancel_task to stop it.'
@@ -78,7 +93,8 @@ async def wait_for_task(
     Args:
         task_id: The id that the other tool gave.
     """
-    return await wait(ctx, tasks, await _own(tasks, ctx, task_id))
+    task = await _own(tasks, ctx, task_id)
+    return await wait(ctx, tasks, task, tasks.wait_seconds(task.tool))
 
 
 async def cancel_task(

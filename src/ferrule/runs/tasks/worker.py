@@ -11,6 +11,7 @@ from mcp_types import INTERNAL_ERROR
 
 from ferrule.catalog import Tool
 from ferrule.errors import StoreError
+from ferrule.runs.call import current_task_id
 from ferrule.runs.executor import Executor
 from ferrule.runs.leases import HeldLease, LeaseRenewer
 from ferrule.runs.tasks.driver import TaskDriver
@@ -21,6 +22,8 @@ logger = logging.getLogger("ferrule.tasks")
 
 _WORK = Event("work")
 _POLL_SECONDS = 1
+# A shorter sleep ends on time. A longer one ends at the next poll, and costs no timer.
+_PROMPT_SECONDS = 10
 # The last attempts of a task that has outlived workers run one to a process. That way a task that
 # kills its worker does not take the tasks around it down to their own last attempt.
 _LAST_ATTEMPTS = 2
@@ -87,12 +90,26 @@ class Worker:
         free, tools = self._settings.task_concurrency - len(self.running), self._tools()
         if free <= 0 or not tools:
             return
-        now = time.time()
-        self._backlog = True
-        claims = await store.claim_tasks(tools.keys(), free, self._leases.seconds)
-        self._backlog = len(claims) == free
-        for claim in claims:
-            self._start(store, claim, tools[claim.task.tool], now)
+        caps = {name: tool.concurrency for name, tool in tools.items() if tool.concurrency}
+        while free > 0:
+            # The last slots go one at a time, and only to callers who have nothing running here.
+            shared = free - self._reserved_slots()
+            busy = () if shared > 0 else {driver.task.owner for driver in self.running.values()}
+            wanted, now = max(shared, 1), time.time()
+            self._backlog = True
+            claims = await store.claim_tasks(
+                tools.keys(), wanted, self._leases.seconds, caps=caps, skip_owners=busy
+            )
+            for claim in claims:
+                self._start(store, claim, tools[claim.task.tool], now)
+            if len(claims) < wanted:
+                self._backlog = bool(busy)
+                return
+            free -= wanted
+
+    def _reserved_slots(self) -> int:
+        slots = self._settings.task_concurrency
+        return max(slots // 10, 1) if slots > 3 and self._tasks.access.protected else 0
 
     def _start(self, store: Store, claim: Claim, tool: Tool, claimed_at: float) -> None:
         held = self._leases.hold(store, claim.lease, claimed_at)
@@ -116,6 +133,7 @@ class Worker:
         self._leases.drop(held)
 
     async def _give_up(self, claim: Claim, held: HeldLease) -> None:
+        current_task_id.set(claim.task.id)
         message = f"The task's worker died {claim.task.crashes} times (MCP_TASK_MAX_ATTEMPTS)."
         logger.error("Tool %r: %s", claim.task.tool, message)
         error, lifecycle = {"code": INTERNAL_ERROR, "message": message}, self._tasks.lifecycle
@@ -131,8 +149,11 @@ class Worker:
 
         topic = Event(CANCELLED, driver.task.id)
         self._tasks.events.add(topic, hint)
+        current_task_id.set(driver.task.id)
         try:
             await driver.run()
+            if (due_at := driver.task.due_at) and (left := due_at - driver.task.updated_at) < _PROMPT_SECONDS:
+                asyncio.get_running_loop().call_later(left + 0.005, self.wake)
         except Exception:
             logger.exception("A task of tool %r was left for another attempt", driver.task.tool)
         finally:

@@ -1,0 +1,355 @@
+"""Makes one call of those that repeat it: by `once_per`, a client's idempotency key, or a plain retry.
+
+A key's record names a run. That run's journal holds its steps and a series of `_State`s, and whoever holds
+its lease makes the next attempt. If the call becomes a task, the task's id comes from the key, so the key
+lasts for as long as the task does.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import datetime
+import json
+import re
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from decimal import Decimal
+from enum import Enum
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from mcp import MCPError
+from mcp_types import INVALID_PARAMS
+from pydantic_core import to_jsonable_python
+
+from ferrule.caller import owner_of
+from ferrule.catalog import Tool
+from ferrule.errors import StoreError, ToolError
+from ferrule.runs.attempt import Attempt
+from ferrule.runs.call import Call, canonical
+from ferrule.runs.executor import Executor
+from ferrule.runs.journal import Run, digest, step_entries
+from ferrule.runs.leases import HeldLease, LeaseRenewer
+from ferrule.runs.outcomes import (
+    Abandoned,
+    Cause,
+    Completed,
+    Crash,
+    Detached,
+    Failed,
+    HandOver,
+    Suspended,
+)
+from ferrule.runs.questions import QuestionLog, missing_capability
+from ferrule.runs.tasks.record import TaskDetail, load_call
+from ferrule.runs.tasks.service import TaskService
+from ferrule.settings import Settings
+from ferrule.store import FINISHED, Store, Task
+
+META_KEY = "ferrule/idempotencyKey"
+MAX_KEY_LENGTH = 512
+RETRY_SECONDS = 600
+"""How long after its wait would have ended a plain retry still joins the task."""
+
+_SPACE = "once"
+_STATE = "state:"
+_MARGIN_SECONDS = 3600
+# Equal calls that are closer together than this were sent side by side, and neither is a retry.
+_SIDE_BY_SIDE_SECONDS = 1
+_SCALARS = (str, int, float, Decimal, UUID, Enum, datetime.date, datetime.time, type(None))
+_PER_REQUEST = re.compile(r"mcp-|content-length|trace|baggage|request-id|correlation|forwarded|cf-ray|date$")
+
+
+class Key(NamedTuple):
+    """What makes two calls one."""
+
+    id: str
+    """A digest of the caller, the tool and the key."""
+    arguments: str
+    """A digest of the arguments, which a repeat must have too."""
+    sent: str | None = None
+    """The id of the client's own key, where `once_per` gives the call another."""
+
+
+class Asking(NamedTuple):
+    """A keyed call waits for these answers."""
+
+    run: str
+    round: int
+    requests: dict[str, Any]
+
+
+class Answers(NamedTuple):
+    """A client's responses to an `Asking`."""
+
+    run: str
+    round: int
+    responses: Mapping[str, Any]
+
+
+Found = Completed | Failed | Abandoned | Asking | Task
+
+
+@dataclasses.dataclass
+class _State:
+    questions: QuestionLog = dataclasses.field(default_factory=QuestionLog)
+    requests: dict[str, Any] = dataclasses.field(default_factory=dict)
+    retries: int = 0
+    ended_at: float | None = None
+    result: dict[str, Any] | None = None
+    error: dict[str, Any] | None = None
+    cause: Cause | None = None
+
+    @classmethod
+    def read(cls, text: str) -> "_State":
+        state = cls(**(stored := json.loads(text)))
+        state.questions = QuestionLog(**stored["questions"])
+        state.cause = stored["cause"] and Cause(*stored["cause"])
+        return state
+
+    def outcome(self) -> Completed | Failed:
+        return Failed(MCPError(**self.error)) if self.error else Completed(self.result or {})
+
+
+def sent_key(call: Call) -> Any:
+    """The idempotency key that the client sent, if any."""
+    requester = call.requester
+    meta = requester.params.get("_meta")
+    key = meta.get(META_KEY) if isinstance(meta, Mapping) else None
+    return requester.headers.get("idempotency-key") if key is None else key
+
+
+@dataclasses.dataclass
+class OnceDriver:
+    """Finds or makes the one run or task that a call stands for."""
+
+    settings: Settings
+    executor: Executor
+    leases: LeaseRenewer
+    tasks: TaskService
+    store: Callable[[], Awaitable[Store]]
+    _busy: set[asyncio.Task[Any]] = dataclasses.field(default_factory=set)
+
+    def key_of(self, call: Call, tool: Tool) -> Key | None:
+        """None for a call that has no key."""
+        if (sent := sent_key(call)) is None and tool.once_per is None:
+            return None
+        if sent is not None:
+            # The header's own form is a quoted string, and most clients leave the quotes out.
+            text = str(sent).strip().strip('"') if type(sent) in (str, int) else ""
+            if not 0 < len(text) <= MAX_KEY_LENGTH:
+                raise MCPError(
+                    INVALID_PARAMS, f"An idempotency key is text of 1 to {MAX_KEY_LENGTH} characters."
+                )
+            sent = digest(owner_of(call.caller), tool.name, "sent", text)
+        arguments = self._arguments(call, tool)
+        if tool.once_per is None:
+            return Key(sent, digest(arguments))
+        named = {name: arguments.get(name) for name in tool.once_per}
+        return Key(digest(owner_of(call.caller), tool.name, named), digest(arguments), sent)
+
+    async def advance(self, call: Call, key: Key, answers: Answers | None, *, inline: bool) -> Found:
+        """Take the keyed call as far as it goes. Unless `inline`, a new one becomes a task at once."""
+        store, arrived_at = await self.store(), time.time()
+        if key.sent and await store.add(_SPACE, key.sent, key.arguments, self._ttl) != key.arguments:
+            return self._refusal(call, None)
+        while True:
+            record = await store.add(_SPACE, key.id, f"{Run().id} {key.arguments}", self._ttl)
+            held = await self.leases.lock_run(store, record.partition(" ")[0], self._ttl)
+            # The call goes on to its end when its client leaves, since that client is likely to call again.
+            work = self._spawn(self._under_lease(call, key, record, held, answers, inline, arrived_at))
+            found: Found | None = await asyncio.shield(work)
+            if found is not None:
+                return found
+
+    @contextlib.asynccontextmanager
+    async def task_or_earlier(self, call: Call, tool: Tool, run: Run, wait: float) -> AsyncIterator[Task]:
+        """A new task, unless the caller made the same call before and never heard of its task.
+
+        The block tells the caller. If it is left by an exception, the next such call gets this task.
+        """
+        headers = {} if call.caller else call.requester.headers
+        stable = {name: value for name, value in headers.items() if not _PER_REQUEST.search(name)}
+        key = digest(owner_of(call.caller), tool.name, "retry", self._arguments(call, tool), stable)
+        store, ttl = await self.store(), wait + RETRY_SECONDS
+        own = f"{self.tasks.id_of(run)} {time.time()!r}"
+        record, task = await store.add(_SPACE, key, own, ttl), None
+        earlier, _, since = record.partition(" ")
+        side_by_side = record != own and time.time() - float(since) < _SIDE_BY_SIDE_SECONDS
+        if record != own and not side_by_side and (task := await store.get_task(earlier)) is None:
+            record = own if await store.swap(_SPACE, key, record, own, ttl) else record
+        try:
+            yield task or await self.tasks.create(call, run)
+        except BaseException:
+            if not side_by_side:
+                self._spawn(store.swap(_SPACE, key, record, f"{record.partition(' ')[0]} 0", ttl))
+            raise
+        if not side_by_side:
+            with contextlib.suppress(StoreError):
+                await store.take(_SPACE, key)
+
+    async def close(self, timeout: float) -> None:
+        """Wait for the calls whose clients have left."""
+        if self._busy:
+            await asyncio.wait(self._busy, timeout=timeout)
+
+    @property
+    def _ttl(self) -> float:
+        return self.settings.task_retention_seconds + _MARGIN_SECONDS
+
+    def _spawn(self, work: Awaitable[Any]) -> asyncio.Task[Any]:
+        task = asyncio.ensure_future(work)
+        self._busy.add(task)
+        task.add_done_callback(self._busy.discard)
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        return task
+
+    def _arguments(self, call: Call, tool: Tool) -> dict[str, Any]:
+        """The same for `"7"` and `7` where the handler gets 7, and for a default that is sent or left out."""
+        fields = tool.listing(True)["inputSchema"].get("properties") or {}
+        ignored = self.settings.ignored_arguments
+        arguments = {n: f["default"] for n, f in fields.items() if isinstance(f, dict) and "default" in f}
+        arguments |= {name: value for name, value in call.own_arguments().items() if name not in ignored}
+        with contextlib.suppress(Exception):  # Middleware may yet correct them.
+            for name, value in tool.bind(call.arguments, ignored).items():
+                if name in arguments and isinstance(value, _SCALARS):
+                    arguments[name] = to_jsonable_python(
+                        value.normalize() if type(value) is Decimal else value
+                    )
+        return dict(canonical(arguments))
+
+    def _refusal(self, call: Call, names: tuple[str, ...] | None) -> Completed | Failed:
+        what = "this idempotency key" if names is None else f"this {' and '.join(names) or 'tool'}"
+        problem = (
+            f"You have already called {call.name} with {what} and other arguments, so nothing was done now. "
+            "Call it with the first call's arguments to get that call's outcome."
+        )
+        return self.executor.failure(call, ToolError(problem))
+
+    async def _under_lease(
+        self,
+        call: Call,
+        key: Key,
+        record: str,
+        held: HeldLease,
+        answers: Answers | None,
+        inline: bool,
+        arrived_at: float,
+    ) -> Found | None:
+        """None if the key now names another run."""
+        store, attempt = held.store, Attempt(Run(held.lease.id, writer=held))
+
+        async def lost() -> None:
+            attempt.halt(HandOver())
+
+        held.on_lost = lost
+        try:
+            if not await store.swap(_SPACE, key.id, record, record, self._ttl):
+                return None
+            if (task := await store.get_task(_task_id(store, key))) is not None:
+                found: Found | None = await self._join_task(call, key, task, held, answers)
+            else:
+                same = record.partition(" ")[2] == key.arguments
+                found = await self._join_run(call, key, attempt, held, answers, inline, same, arrived_at)
+            if found is None:
+                await store.swap(_SPACE, key.id, record, f"{Run().id} {key.arguments}", self._ttl)
+            elif task is not None or isinstance(found, Task):
+                # The task stands for the key.
+                await store.take(_SPACE, key.id)
+            return found
+        except HandOver as stop:
+            return Abandoned(stop)
+        finally:
+            self.leases.drop(held)
+            if not isinstance(attempt.stop, Crash):
+                await held.release()
+
+    async def _join_task(
+        self, call: Call, key: Key, task: Task, held: HeldLease, answers: Answers | None
+    ) -> Found | None:
+        store, same = held.store, load_call(task.request).keyed_arguments == key.arguments
+        cause = TaskDetail.of(task).cause if task.status in FINISHED and answers is None else None
+        if task.status == "cancelled" and not await store.journal(task.id):
+            cause = Cause(resumable=False)
+        if cause is not None and _frees_key(cause, same):
+            await store.update_task(task.id, self.tasks.lifecycle.forget)
+            return None
+        if not same:
+            return self._refusal(call, getattr(call.entry, "once_per", None))
+        return task if cause is None else await self.tasks.retry(task.id) or task
+
+    async def _join_run(
+        self,
+        call: Call,
+        key: Key,
+        attempt: Attempt,
+        held: HeldLease,
+        answers: Answers | None,
+        inline: bool,
+        same: bool,
+        arrived_at: float,
+    ) -> Found | None:
+        run, journal = attempt.run, await held.store.journal(attempt.run.id)
+        states = [text for name, text in journal.items() if name.startswith(_STATE)]
+        state = _State.read(states[-1]) if states else _State()
+
+        async def save() -> None:
+            states.append(json.dumps(dataclasses.asdict(state)))
+            await held.append({f"{_STATE}{len(states)}": states[-1]})
+
+        if answers is not None and answers.run != run.id:
+            problem = "Invalid requestState: that call has ended. Start the call again."
+            return Failed(MCPError(INVALID_PARAMS, problem, {"reason": "invalid_request_state"}))
+        if state.ended_at is not None:
+            # A last round that is sent again, or a call that waited for this one, starts nothing.
+            if same and state.error is None and (answers is not None or state.ended_at >= arrived_at):
+                return state.outcome()
+            expired = time.time() - state.ended_at > self.settings.task_retention_seconds
+            if expired or (state.cause is not None and _frees_key(state.cause, same)):
+                return None
+        if not same:
+            return self._refusal(call, getattr(call.entry, "once_per", None))
+        if state.ended_at is not None:
+            if state.cause is None:
+                return state.outcome()
+            state.questions.forget(state.cause.question)
+            state = _State(state.questions, retries=state.retries + 1)
+            await save()
+        elif answers is not None and answers.round == state.questions.round and state.requests:
+            state.questions.receive(answers.responses)
+            state.requests = {}
+            await save()
+        elif state.requests and inline and _can_answer(call, state.requests):
+            return Asking(run.id, state.questions.round, state.requests)
+
+        run.journal, run.questions, run.retries = step_entries(journal), state.questions, state.retries
+        outcome = await self.executor.execute(call, attempt) if inline else Detached()
+        if isinstance(outcome, Abandoned):
+            await self.executor.wind_down(call, attempt)
+            return outcome
+        if isinstance(outcome, Suspended):
+            state.requests = state.questions.start_round(outcome.questions, outcome.state)
+            await save()
+            return Asking(run.id, state.questions.round, state.requests)
+        if isinstance(outcome, Detached):
+            return await self.tasks.create(call, run, _task_id(held.store, key), key.arguments)
+        if isinstance(outcome, Failed):
+            state.error, state.cause = outcome.error.error.model_dump(mode="json"), outcome.cause or Cause()
+        else:
+            state.result, state.cause = outcome.result, outcome.cause
+        state.ended_at, state.requests = time.time(), {}
+        await save()
+        return outcome
+
+
+def _task_id(store: Store, key: Key) -> str:
+    return digest("task", store.id, key.id)
+
+
+def _frees_key(cause: Cause, same_arguments: bool) -> bool:
+    """Whether a call that ended so is forgotten. If not, a repeat goes on from its records."""
+    return not cause.resumable or (not same_arguments and (cause.declined or not cause.took_steps))
+
+
+def _can_answer(call: Call, requests: Mapping[str, Any]) -> bool:
+    return not any(missing_capability(request, call.requester.answerable) for request in requests.values())
