@@ -112,6 +112,7 @@ def lint(options):
     install(dev=True)
     checks = (["ruff", "check", ".", *options], ["ruff", "format", "--check", "."], ["mypy"])
     statuses = [run(PYTHON, "-m", *check) for check in checks]
+    statuses.append(run(PYTHON.with_name("lint-imports"), "--no-cache"))
     sys.exit(1 if any(statuses) else 0)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
@@ -18,16 +18,18 @@ from ferrule.errors import DefinitionError, SettingsError
 from ferrule.runs.awaiting import Done, running_loop
 from ferrule.runs.signals import channel_of
 from ferrule.runs.tasks.waiting import add_waiting_tools
-from ferrule.runtime import Blueprint, Runtime
+from ferrule.runtime import AppDefinition, Runtime
 from ferrule.settings import Settings, SettingsOptions, load_settings
 from ferrule.store import Store
 from ferrule.store.events import resource_event
 from ferrule.telemetry import Telemetry
 
 if TYPE_CHECKING:
+    from mcp.server.extension import Extension
     from starlette.applications import Starlette
 
-    from ferrule.transport.http import HttpApp
+    from ferrule.catalog.route import HttpRoute
+    from ferrule.replica import Replica
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 
@@ -46,6 +48,7 @@ class App(Module):
         website_url: str | None = None,
         icons: Sequence[Icon] | None = None,
         list_changed: bool = False,
+        extensions: Iterable["Extension"] = (),
         store: Store | None = None,
         tracer_provider: TracerProvider | None = None,
         meter_provider: MeterProvider | None = None,
@@ -68,17 +71,57 @@ class App(Module):
             "website_url": website_url,
             "icons": icons and list(icons),
         }
-        self._blueprint = Blueprint(
-            name, about, self.catalog, list_changed, self.dependency_overrides, self._live
+        self._routes: list[HttpRoute] = []
+        self._definition = AppDefinition(
+            name,
+            about,
+            self.catalog,
+            list_changed,
+            self.dependency_overrides,
+            self._live,
+            self._routes,
+            tuple(extensions),
         )
         self.declared_settings = settings
         """The settings that were given as keywords, before any other source is read."""
         self._store = store
         self._providers = tracer_provider, meter_provider
         self._running: dict[Runtime, asyncio.AbstractEventLoop] = {}
-        self._own_replica: HttpApp | None = None
+        self._own_replica: Replica | None = None
         self._has_waiting_tools = False
         self.catalog.watchers.append(self._offer_waiting_tools)
+        if self._definition.extensions:
+            from ferrule.protocol.extensions import declare_tools
+
+            declare_tools(self, self._definition.extensions)
+
+    def route(
+        self,
+        path: str,
+        methods: Iterable[str] = ("GET",),
+        *,
+        scopes: Iterable[str] = (),
+        public: bool = False,
+    ) -> Callable[[Hook], Hook]:
+        """Serve a Starlette endpoint beside `/mcp`. Its caller is `request.state.caller`.
+
+        Args:
+            scopes: What the caller's token must have.
+            public: Check no token, as for a webhook that carries a signature of its own.
+        """
+        from ferrule.catalog.route import HttpRoute
+
+        if callable(path):
+            raise DefinitionError("route", "it has no path", 'Write @app.route("/path")')
+
+        def declare(endpoint: Hook) -> Hook:
+            new = HttpRoute(path, endpoint, methods=methods, scopes=scopes, public=public)
+            if any(old.route.path == new.route.path and old.methods & new.methods for old in self._routes):
+                raise DefinitionError(f"route {path!r}", "it is declared twice", "Remove one of them")
+            self._routes.append(new)
+            return endpoint
+
+        return declare
 
     def on_startup(self, hook: Hook) -> Hook:
         """Call a function, which may take the app, before the first request."""
@@ -120,13 +163,13 @@ class App(Module):
         """Serve from a Starlette or FastAPI app at `prefix`/mcp, starting and stopping with it."""
         from ferrule.transport.http import mount
 
-        mount(self, parent, prefix)
+        mount(self.replica, parent, prefix)
 
-    def replica(self, store: Store | None = None, **flags: Unpack[SettingsOptions]) -> "HttpApp":
+    def replica(self, store: Store | None = None, **flags: Unpack[SettingsOptions]) -> "Replica":
         """An independent ASGI app. `flags` are settings that win over every other source."""
-        from ferrule.transport.http import HttpApp
+        from ferrule.replica import Replica
 
-        return HttpApp(self.runtime(store, **flags))
+        return Replica(self.runtime(store, **flags))
 
     def runtime(self, store: Store | None = None, **flags: Any) -> Runtime:
         """Load the settings and compose the parts. Nothing starts. A store given here is not closed."""
@@ -134,8 +177,8 @@ class App(Module):
         settings = load_settings(code=self.declared_settings, flags=flags, env_file=env_file)
         telemetry = Telemetry(*self._providers)
         if store is not None:
-            return Runtime(self._blueprint, settings, store, telemetry, owns_store=False)
-        return Runtime(self._blueprint, settings, None if settings.store_url else self._store, telemetry)
+            return Runtime(self._definition, settings, store, telemetry, owns_store=False)
+        return Runtime(self._definition, settings, None if settings.store_url else self._store, telemetry)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         replica = self._own_replica

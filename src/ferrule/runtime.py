@@ -6,22 +6,22 @@ import contextvars
 import dataclasses
 import logging
 from collections import ChainMap
-from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Mapping, MutableMapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, MutableMapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any
 
 from mcp.server.lowlevel import Server
-from mcp_types import LOG_LEVEL_META_KEY, PROTOCOL_VERSION_META_KEY
 
-from ferrule.caller import Caller
 from ferrule.catalog import Catalog
 from ferrule.errors import StoreError, StoreUnavailable
 from ferrule.protocol.calls import Calls
+from ferrule.protocol.inspector import RequestInspector
 from ferrule.protocol.lists import Lists
-from ferrule.protocol.server import Observed, register
-from ferrule.protocol.streams import Streams
+from ferrule.protocol.server import register
+from ferrule.protocol.subscriptions import Subscriptions
 from ferrule.protocol.task_methods import TaskMethods
-from ferrule.runs.access import Access, has_context
+from ferrule.protocol.tracing import TelemetryMiddleware
+from ferrule.runs.access import Access
 from ferrule.runs.clock import Clock
 from ferrule.runs.dependencies import Dependencies
 from ferrule.runs.drivers import CallDriver
@@ -38,6 +38,7 @@ from ferrule.runs.tasks.worker import Worker
 from ferrule.runs.threads import Threads
 from ferrule.runs.waits import Waits
 from ferrule.settings import Settings
+from ferrule.settings.address import Address
 from ferrule.store import Event, Store, store_for
 from ferrule.store.events import EventBus
 from ferrule.store.lazy import LazyStore
@@ -45,7 +46,10 @@ from ferrule.store.sealing import Sealer
 from ferrule.telemetry import Telemetry
 
 if TYPE_CHECKING:
+    from mcp.server.extension import Extension
+
     from ferrule.auth.guard import Guard
+    from ferrule.catalog.route import HttpRoute
 
 logger = logging.getLogger("ferrule")
 
@@ -54,7 +58,7 @@ _QUEUE_DEPTH_SECONDS = 5
 
 
 @dataclasses.dataclass(frozen=True)
-class Blueprint:
+class AppDefinition:
     """What the author declared. Any number of runtimes can be made from it."""
 
     name: str
@@ -63,25 +67,36 @@ class Blueprint:
     list_changed: bool
     dependency_overrides: MutableMapping[Callable[..., Any], Callable[..., Any]]
     lifespan: Callable[["Runtime"], AbstractAsyncContextManager[object]]
+    routes: Sequence["HttpRoute"]
+    extensions: Sequence["Extension"]
 
 
 class Runtime:
+    """Composes the parts of one replica, and starts and stops them. No part is given the whole."""
+
     def __init__(
         self,
-        blueprint: Blueprint,
+        definition: AppDefinition,
         settings: Settings,
         store: Store | None,
         telemetry: Telemetry,
         *,
         owns_store: bool = True,
     ) -> None:
-        self.name, self.version, self.catalog = blueprint.name, blueprint.about["version"], blueprint.catalog
+        self.name, self.version, self.catalog = (
+            definition.name,
+            definition.about["version"],
+            definition.catalog,
+        )
         self.settings = settings
-        self.prefix = ""
+        self.definition = definition
+        self.address = Address(settings)
+        self.routes: list[HttpRoute] = []
+        """Ferrule's own pages. A part that has some adds them here, and they come before the author's."""
         self.closing = asyncio.Event()
         self.after_step: Callable[[str], None] | None = None
-        self._lifespan = blueprint.lifespan
-        self._announces_changes = blueprint.list_changed
+        self._lifespan = definition.lifespan
+        self._announces_changes = definition.list_changed
         self._telemetry = telemetry
         self._background: set[asyncio.Task[None]] = set()
         self._working: asyncio.Task[None] | None = None
@@ -120,7 +135,7 @@ class Runtime:
             return tasks
 
         self._overrides = ChainMap[Any, Any](
-            {current_task_service: task_service}, blueprint.dependency_overrides
+            {current_task_service: task_service}, definition.dependency_overrides
         )
         self._threads = threads = Threads(settings.max_threads)
         self._dependencies = dependencies = Dependencies(self._overrides, threads.run)
@@ -131,40 +146,49 @@ class Runtime:
         self._rounds = RoundDriver(settings, executor, self.sealer, self._leases, telemetry, self.store)
         self._worker = Worker(tasks, executor, self._leases, lambda: access.summary.task_tools)
 
-        self.guard: Guard | None = None
-        if settings.auth.active or settings.sign_in.active:
-            from ferrule.auth import guard
+        self.guard = self._make_guard() if settings.auth.active or settings.sign_in.active else None
+        access.protected = self.guard is not None and self.guard.protects
 
-            self.guard = guard.Guard(self)
-            access.protected = self.guard.protects
-
+        self.inspector = RequestInspector(
+            access, tasks, settings.subscription_max_topics, extended=bool(definition.extensions)
+        )
         task_methods = TaskMethods(access, settings, tasks)
-        self._lists = Lists(access, settings, blueprint.about["instructions"], blueprint.list_changed)
+        changing = definition.list_changed or bool(self.catalog.loaders)
+        self._lists = Lists(access, settings, definition.about["instructions"], changing)
         self._calls = Calls(
             access, settings, CallDriver(settings, executor, self._rounds, self._once, tasks), tasks
         )
-        self._streams = Streams(access, settings, self.events, self._lists, tasks, task_methods, self.closing)
-        self.server: Server[Any] = Server(self.name, **blueprint.about)
-        register(
-            self.server, self._lists, self._calls, self._streams, self.guard.identify if self.guard else None
+        self.subscriptions = Subscriptions(
+            access, settings, self.events, self._lists, tasks, task_methods, self.closing
         )
+        self.server: Server[Any] = Server(self.name, **definition.about)
+        identify = self.guard.identify if self.guard else None
+        register(self.server, self.inspector, self._lists, self._calls, self.subscriptions, identify)
+        self._extensions_lifespan: AbstractAsyncContextManager[None] | None = None
+        if definition.extensions:
+            from ferrule.protocol import extensions
+
+            extensions.install(self.server, definition.extensions, self.inspector, self._lists)
+            self._extensions_lifespan = extensions.running(self.server)
 
     @property
     def dependency_overrides(self) -> MutableMapping[Any, Any]:
+        """This replica's overrides, in front of the app's."""
         return self._overrides
 
     @property
     def resource_uri(self) -> str:
-        settings = self.settings
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        return settings.resource_uri or f"http://{host}:{settings.port}{self.prefix}{settings.path}"
+        """The URL of the MCP endpoint."""
+        return self.address.resource_uri
 
     @property
     def asks(self) -> bool:
+        """Whether any handler can ask a question."""
         return self._access.summary.asks
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        """The replica's lifespan."""
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self._threads.close)
             stack.push_async_callback(self.aclose)
@@ -174,6 +198,8 @@ class Runtime:
             self._observe()
             if self.guard is not None:
                 await stack.enter_async_context(self.guard.running())
+            if self._extensions_lifespan is not None:
+                await stack.enter_async_context(self._extensions_lifespan)
             loop = asyncio.get_running_loop()
             # Background work must not inherit the span or variables of the request that set it off.
             context = contextvars.copy_context()
@@ -193,9 +219,10 @@ class Runtime:
         self._waits.clock = self.signals.clock = self.tasks.lifecycle.clock = clock
 
     def begin_shutdown(self) -> None:
+        """Set `closing`, end the idle streams and hand over the tasks."""
         if not self.closing.is_set():
             self.closing.set()
-            self._streams.close()
+            self.subscriptions.close()
             self.events.deliver(CLOSING)
             self._worker.begin_hand_over()
 
@@ -209,6 +236,7 @@ class Runtime:
         await self._lazy_store.close()
 
     async def readiness(self) -> str | None:
+        """The reason why this replica should get no requests, or None."""
         if self.closing.is_set():
             return "shutting down"
         if self._threads.stalled:
@@ -225,47 +253,22 @@ class Runtime:
                 )
         return None
 
-    def may_emit(self, method: Any, params: Any) -> bool:
-        if method in ("subscriptions/listen", "tasks/result"):
-            return True
-        if not isinstance(params, dict):
-            return False
-        meta = params.get("_meta")
-        modern = isinstance(meta, dict) and PROTOCOL_VERSION_META_KEY in meta
-        if modern and meta and "progressToken" not in meta and LOG_LEVEL_META_KEY not in meta:
-            return False
-        if method == "tools/call":
-            tool = self.catalog.tools.get(str(params.get("name")))
-            return tool is not None and (has_context(tool) or tool.durable)
-        return method in ("resources/read", "prompts/get") and self.asks
+    def _make_guard(self) -> "Guard":
+        from ferrule.auth.guard import Guard
 
-    def list_key(self, method: str, caller: Caller | None) -> Hashable | None:
-        return self._lists.key(method, caller)
+        address, sign_in = self.address, None
+        if self.settings.sign_in.active:
+            from ferrule.sign_in import AuthorizationServer
 
-    def required_scopes(self, method: Any, params: Any, caller: Caller | None) -> frozenset[str]:
-        if not isinstance(params, dict):
-            return frozenset()
-        access, uris = self._access, []
-        entries: list[Any] = []
-        if method == "tools/call":
-            entries = [access.tool(params.get("name"), caller)]
-        elif method == "prompts/get":
-            entries = [access.prompt(params.get("name"), caller)]
-        elif method == "completion/complete":
-            entries = [access.completable(params.get("ref"), caller)]
-        elif method in ("resources/read", "resources/subscribe"):
-            uris = [params.get("uri")]
-        elif method == "subscriptions/listen" and isinstance(wanted := params.get("notifications"), Mapping):
-            uris = wanted.get("resourceSubscriptions") or []
-        for uri in uris[: self.settings.subscription_max_topics] if isinstance(uris, list) else ():
-            if found := access.resource(uri, caller):
-                entries.append(found[0])
-        return frozenset().union(*(entry.scopes for entry in entries if entry))
-
-    async def task_scopes(self, task_id: str, caller: Caller | None) -> frozenset[str]:
-        task = await self.tasks.find(task_id, caller) if self._access.summary.task_tools else None
-        tool = task and self.catalog.tools.get(task.tool)
-        return tool.scopes if tool else frozenset()
+            sign_in = AuthorizationServer(
+                self.name,
+                self.settings,
+                self.catalog,
+                self.store,
+                self.sealer,
+                lambda: (address.resource_uri, address.prefix),
+            )
+        return Guard(self.name, address, self.catalog, self.store, sign_in)
 
     async def _chores(self, store: Store) -> None:
         await self.tasks.fail_overdue(store)
@@ -285,9 +288,9 @@ class Runtime:
 
     def _observe(self) -> None:
         telemetry = self._telemetry
-        telemetry.start(lambda: len(self._streams.open), lambda: len(self._worker.running))
+        telemetry.start(lambda: len(self.subscriptions.open), lambda: len(self._worker.running))
         if telemetry.tracing or telemetry.metering:
-            self.server.middleware.insert(0, Observed(telemetry, self._calls, self.server))
+            self.server.middleware.insert(0, TelemetryMiddleware(telemetry, self.catalog, self.server))
         if telemetry.metering and self._access.summary.task_tools:
             self._spawn(self._measure_queue())
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from mcp import MCPError
-from opentelemetry import metrics, propagate, trace
+from opentelemetry import context, metrics, propagate, trace
 
 _OFF = contextlib.nullcontext()
 # The boundaries that the MCP semantic conventions advise.
@@ -15,6 +15,8 @@ _SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300)
 
 
 class Telemetry:
+    """The spans and metrics of one replica."""
+
     def __init__(
         self, tracer_provider: trace.TracerProvider | None, meter_provider: metrics.MeterProvider | None
     ) -> None:
@@ -55,6 +57,7 @@ class Telemetry:
         return carrier
 
     def span(self, name: str) -> AbstractContextManager[Any]:
+        """A span under the current one."""
         return self._span(name, {}) if self.tracing else _OFF
 
     def run(self, name: str, origin: Mapping[str, str], task_id: str | None) -> AbstractContextManager[Any]:
@@ -66,9 +69,10 @@ class Telemetry:
         # With no auth the whole id is the task's secret.
         attributes = {"ferrule.task.id_prefix": task_id[:8]} if task_id else {}
         kind = "task" if task_id else "resume"
-        return self._span(f"{kind} {name}", attributes, context=propagate.extract(origin), links=links)
+        return self._span(f"{kind} {name}", attributes, propagate.extract(origin), links=links)
 
     def task_finished(self, tool: str, status: str) -> None:
+        """Count a task that this process ran to its end."""
         if self.metering:
             self._finished.add(1, {"gen_ai.tool.name": tool, "ferrule.task.status": status})
 
@@ -82,14 +86,14 @@ class Telemetry:
     ) -> Any:
         """Serve a request under a span. `labels` have few values, and go on the metric too."""
         started = time.perf_counter()
-        context = propagate.extract(parent) if "traceparent" in parent else None
-        with self._span(name, {**labels, **details}, context=context, kind=trace.SpanKind.SERVER) as span:
+        received = propagate.extract(parent, context.get_current())
+        with self._span(name, {**labels, **details}, received, kind=trace.SpanKind.SERVER) as span:
             try:
                 result = await serve()
                 if isinstance(result, dict) and result.get("isError"):
                     labels["error.type"] = "tool_error"
-                    span.set_attribute("error.type", "tool_error")
                     span.set_status(trace.StatusCode.ERROR)
+                span.set_attributes(labels)
                 return result
             except Exception as error:
                 labels.update(_error_labels(error))
@@ -98,17 +102,24 @@ class Telemetry:
                 self._duration.record(time.perf_counter() - started, labels)
 
     @contextlib.contextmanager
-    def _span(self, name: str, attributes: Mapping[str, str], **options: Any) -> Iterator[trace.Span]:
-        # An exception's text may hold secrets, so a span gets only its type.
-        with self._tracer.start_as_current_span(
-            name, attributes=attributes, record_exception=False, set_status_on_exception=False, **options
-        ) as span:
-            try:
-                yield span
-            except Exception as error:
-                span.set_attributes(_error_labels(error))
-                span.set_status(trace.StatusCode.ERROR)
-                raise
+    def _span(
+        self, name: str, attributes: Mapping[str, str], parent: context.Context | None = None, **options: Any
+    ) -> Iterator[trace.Span]:
+        # Attaching the parent makes its baggage current. Passing it to the tracer would not.
+        token = context.attach(context.get_current() if parent is None else parent)
+        try:
+            # An exception's text may hold secrets, so a span gets only its type.
+            with self._tracer.start_as_current_span(
+                name, attributes=attributes, record_exception=False, set_status_on_exception=False, **options
+            ) as span:
+                try:
+                    yield span
+                except Exception as error:
+                    span.set_attributes(_error_labels(error))
+                    span.set_status(trace.StatusCode.ERROR)
+                    raise
+        finally:
+            context.detach(token)
 
 
 def _is_real(provider: object) -> bool:

@@ -9,7 +9,6 @@ import pytest
 from ferrule.errors import StoreUnavailable
 from ferrule.sign_in import grants
 from ferrule.store.memory import MemoryStore
-from ferrule.transport.http import HttpApp
 from tests.support.postgres import cluster_or_skip
 from tests.support.servers import in_thread
 from tests.support.sign_in import ADA, BOB, ORIGIN, outcome, query
@@ -52,7 +51,7 @@ def watched(app, settings, visit):
     store = WatchedStore()
 
     def replica(port):
-        return HttpApp(app.runtime(store, port=port, resource_uri=f"{ORIGIN}/mcp", sign_in=settings()))
+        return app.replica(store, port=port, resource_uri=f"{ORIGIN}/mcp", sign_in=settings())
 
     with in_thread(replica) as origin:
         yield visit([f"{origin}/mcp"]), store

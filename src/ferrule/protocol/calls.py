@@ -8,6 +8,7 @@ from mcp import MCPError
 from mcp_types import METHOD_NOT_FOUND
 
 from ferrule.catalog import Tool
+from ferrule.protocol.methods import FIRST_WITH_TASKS
 from ferrule.protocol.request import ClientRequest
 from ferrule.runs.access import Access, unknown
 from ferrule.runs.call import Call
@@ -17,49 +18,54 @@ from ferrule.runs.tasks.service import TaskService
 from ferrule.settings import Settings
 from ferrule.store import Task
 
-_FIRST_WITH_TASKS = "2025-11-25"
-
 
 @dataclasses.dataclass
 class Calls:
+    """The handlers that run an author's code."""
+
     access: Access
     settings: Settings
     driver: CallDriver
     tasks: TaskService
 
-    async def call_tool(self, peer: ClientRequest) -> dict[str, Any]:
-        return await self.driver.serve(await self._tool_call(peer), peer)
+    async def call_tool(self, request: ClientRequest) -> dict[str, Any]:
+        """Handle `tools/call`."""
+        return await self.driver.serve(await self._tool_call(request), request)
 
-    def asks_for_2025_task(self, peer: ClientRequest) -> bool:
+    def asks_for_2025_task(self, request: ClientRequest) -> bool:
+        """Whether a 2025-11-25 client sent `params.task` to a server that has tasks."""
         return (
-            peer.request.protocol_version == _FIRST_WITH_TASKS
-            and isinstance(peer.params.get("task"), Mapping)
+            request.version == FIRST_WITH_TASKS
+            and isinstance(request.params.get("task"), Mapping)
             and bool(self.access.summary.task_tools)
         )
 
-    async def create_2025_task(self, peer: ClientRequest) -> Task:
-        call = await self._tool_call(peer)
+    async def create_2025_task(self, request: ClientRequest) -> Task:
+        """Store the call as a task."""
+        call = await self._tool_call(request)
         if not isinstance(call.entry, Tool) or call.entry.task == "forbidden":
             raise MCPError(METHOD_NOT_FOUND, f"The tool {call.name!r} does not run as a task.")
         return await self.driver.start_task(call, call.entry)
 
-    async def get_prompt(self, peer: ClientRequest) -> dict[str, Any]:
-        name, caller = peer.params["name"], await peer.caller()
+    async def get_prompt(self, request: ClientRequest) -> dict[str, Any]:
+        """Handle `prompts/get`."""
+        name, caller = request.params["name"], request.caller
         if (prompt := self.access.prompt(name, caller)) is None:
             raise unknown("prompt", name)
         self.access.authorize(prompt, caller)
-        call = Call(prompt, "prompts/get", name, peer.params.get("arguments") or {}, caller, peer)
-        return await self.driver.serve(call, peer)
+        call = Call(prompt, "prompts/get", name, request.params.get("arguments") or {}, caller, request)
+        return await self.driver.serve(call, request)
 
-    async def read_resource(self, peer: ClientRequest) -> dict[str, Any]:
-        uri, caller = peer.params["uri"], await peer.caller()
+    async def read_resource(self, request: ClientRequest) -> dict[str, Any]:
+        """Handle `resources/read`."""
+        uri, caller = request.params["uri"], request.caller
         if (found := self.access.resource(uri, caller)) is None:
-            raise resource_not_found(uri, peer.modern)
+            raise resource_not_found(uri, request.modern)
         resource, values = found
         self.access.authorize(resource, caller)
-        call = Call(resource, "resources/read", uri, values, caller, peer)
-        result = await self.driver.serve(call, peer)
-        if not peer.modern or "contents" not in result:
+        call = Call(resource, "resources/read", uri, values, caller, request)
+        result = await self.driver.serve(call, request)
+        if not request.modern or "contents" not in result:
             return result
         personal = call.personal or resource.scopes or resource.visible is not None
         return {
@@ -68,7 +74,7 @@ class Calls:
             "cacheScope": "private" if personal else resource.cache_scope or self.settings.cache_scope,
         }
 
-    async def _tool_call(self, peer: ClientRequest) -> Call:
-        params, caller = peer.params, await peer.caller()
+    async def _tool_call(self, request: ClientRequest) -> Call:
+        params, caller = request.params, request.caller
         tool = await self.access.usable_tool(params["name"], caller)
-        return Call(tool, "tools/call", tool.name, params.get("arguments") or {}, caller, peer)
+        return Call(tool, "tools/call", tool.name, params.get("arguments") or {}, caller, request)

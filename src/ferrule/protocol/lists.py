@@ -11,6 +11,7 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from ferrule.caller import Caller
 from ferrule.catalog import UI_EXTENSION, Entry, Resource, clean_text
 from ferrule.errors import ToolError
+from ferrule.protocol.methods import METHODS, MethodInfo
 from ferrule.protocol.request import ClientRequest
 from ferrule.runs import faults
 from ferrule.runs.access import Access, is_visible
@@ -18,27 +19,31 @@ from ferrule.runs.faults import TASKS_EXTENSION
 from ferrule.runs.journal import digest
 from ferrule.settings import Settings
 
-LISTS = {
-    "tools/list": "tools",
-    "prompts/list": "prompts",
-    "resources/list": "resources",
-    "resources/templates/list": "resourceTemplates",
-}
-
 
 @dataclasses.dataclass
 class Lists:
+    """The handlers that describe the catalogue."""
+
     access: Access
     settings: Settings
     instructions: str | None
     changing: bool
     """Whether entries come and go while serving. If not, no client keeps a stream open to hear of it."""
+    extensions: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The settings of the app's extensions, by identifier."""
+    extension_resources: bool = False
+    """Whether an extension serves resources."""
+    personalized: bool = False
+    """Whether an extension may change a list for each request."""
 
     def capabilities(self, *, modern: bool, notified: bool) -> dict[str, Any]:
         """`notified` is false for a 2025 client with no session, which no notification can reach."""
         summary = self.access.summary
         lists = summary.lists
-        present = {**lists, "resources": lists["resources"] or lists["resourceTemplates"]}
+        present: dict[str, object] = {
+            **lists,
+            "resources": lists["resources"] or lists["resourceTemplates"] or self.extension_resources,
+        }
         capabilities: dict[str, Any] = {
             kind: {"listChanged": True} if self.changing and notified else {}
             for kind in ("tools", "prompts", "resources")
@@ -60,10 +65,11 @@ class Lists:
                 capabilities["tasks"]["list"] = {}
         if self.access.catalog.has_views:
             extensions[UI_EXTENSION] = {}
+        extensions.update(self.extensions)
         return {**capabilities, "extensions": extensions} if extensions else capabilities
 
-    async def discover(self, peer: ClientRequest) -> dict[str, Any]:
-        await peer.caller()
+    async def discover(self, request: ClientRequest) -> dict[str, Any]:
+        """Handle `server/discover`."""
         return {
             "supportedVersions": list(MODERN_PROTOCOL_VERSIONS),
             "capabilities": self.capabilities(modern=True, notified=True),
@@ -71,31 +77,34 @@ class Lists:
             **self._hints(personal=False),
         }
 
-    def key(self, method: str, caller: Caller | None) -> Hashable | None:
-        if (name := LISTS.get(method)) is None:
+    def cache_key(self, method: MethodInfo, caller: Caller | None) -> Hashable | None:
+        """Equal for two requests that get the same list. None if the list must be made each time."""
+        if (name := method.cacheable) is None or self.personalized:
             return None
         summary = self.access.summary
         shown = bytes([is_visible(entry, caller) for entry in summary.filtered[name]])
         return name, summary.revision, shown
 
-    async def page(self, peer: ClientRequest) -> dict[str, Any]:
-        name, caller = LISTS[peer.request.method], await peer.caller()
+    async def page(self, request: ClientRequest) -> dict[str, Any]:
+        """Handle any of the four lists."""
+        name, caller = METHODS[request.context.method].cacheable or "", request.caller
         summary = self.access.summary
         entries = [entry for entry in summary.lists[name] if is_visible(entry, caller)]
         start = 0
-        if cursor := peer.params.get("cursor"):
+        if cursor := request.params.get("cursor"):
             # The cursor names an entry, so it means the same on every replica and after other changes.
             start = next((index + 1 for index, entry in enumerate(entries) if _cursor(entry) == cursor), 0)
             if not start:
                 raise MCPError(INVALID_PARAMS, "Invalid cursor. List again from the start.")
         end = start + self.settings.page_size
-        result: dict[str, Any] = {name: [entry.listing(peer.modern) for entry in entries[start:end]]}
+        result: dict[str, Any] = {name: [entry.listing(request.modern) for entry in entries[start:end]]}
         if end < len(entries):
             result["nextCursor"] = _cursor(entries[end - 1])
-        return {**result, **self._hints(personal=bool(summary.filtered[name]))} if peer.modern else result
+        return {**result, **self._hints(personal=bool(summary.filtered[name]))} if request.modern else result
 
-    async def complete(self, peer: ClientRequest) -> dict[str, Any]:
-        params, caller = peer.params, await peer.caller()
+    async def complete(self, request: ClientRequest) -> dict[str, Any]:
+        """Handle `completion/complete`."""
+        params, caller = request.params, request.caller
         if (entry := self.access.completable(params["ref"], caller)) is None:
             raise MCPError(INVALID_PARAMS, "Unknown prompt or resource template.")
         self.access.authorize(entry, caller)
@@ -110,7 +119,7 @@ class Lists:
     def _hints(self, *, personal: bool) -> Mapping[str, Any]:
         return {
             "ttlMs": self.settings.cache_ttl_ms,
-            "cacheScope": "private" if personal else self.settings.cache_scope,
+            "cacheScope": "private" if personal or self.personalized else self.settings.cache_scope,
         }
 
 

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import math
 import secrets
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, get_args
 
 from mcp import MCPError
@@ -18,7 +18,7 @@ from starlette.datastructures import Headers
 
 from ferrule.caller import Caller
 from ferrule.errors import ToolError
-from ferrule.protocol.exchange import EXCHANGE, Exchange
+from ferrule.protocol.http_state import HTTP_STATE, HttpState, current_caller
 from ferrule.runs.call import ClientInfo, Trace
 from ferrule.runs.context import LogLevel
 from ferrule.runs.faults import TASKS_EXTENSION
@@ -27,9 +27,7 @@ from ferrule.store import Event
 
 _LEVELS: tuple[str, ...] = get_args(LogLevel)
 
-Request = ServerRequestContext[Any, Any]
-Identify = Callable[[Mapping[str, Any]], Awaitable[Caller | None]]
-"""Gives the caller of a request on stdio, from its `_meta`."""
+SdkContext = ServerRequestContext[Any, Any]
 
 
 class Outgoing(BaseModel):
@@ -44,6 +42,7 @@ class Session:
     """What is remembered of a 2025 client on stdio or in era legacy."""
 
     listener: Listener
+    version: str
     log_level: str = "info"
     expiries: dict[Event, float] = dataclasses.field(default_factory=dict)
     """On stdio, when the token ends under which each subscription was made."""
@@ -51,94 +50,104 @@ class Session:
 
 
 class ClientRequest:
-    __slots__ = ("_identify", "_progress", "_sessions", "modern", "request")
+    """A request that is being served, with the ways to reach its client."""
 
-    def __init__(self, request: Request, sessions: Mapping[str, Session], identify: Identify | None) -> None:
-        self._identify = identify
+    __slots__ = ("_progress", "_sessions", "context", "modern", "version")
+
+    def __init__(self, context: SdkContext, sessions: Mapping[str, Session]) -> None:
+        self.context = context
+        self.version = context.protocol_version
+        self.modern = self.version in MODERN_PROTOCOL_VERSIONS
         self._progress = -math.inf
-        self.request = request
-        self.modern = request.protocol_version in MODERN_PROTOCOL_VERSIONS
         self._sessions = sessions
 
-    async def caller(self) -> Caller | None:
+    @property
+    def caller(self) -> Caller | None:
         """Who the request's token says is calling."""
-        if (exchange := self.exchange) is not None:
-            return exchange.caller
-        return await self._identify(self.meta) if self._identify else None
+        return current_caller.get() if (state := self.http) is None else state.caller
 
     @property
     def params(self) -> Mapping[str, Any]:
-        return self.request.params or {}
+        """The parameters, as they were sent."""
+        return self.context.params or {}
 
     @property
     def meta(self) -> Mapping[str, Any]:
+        """The `_meta` of the parameters."""
         meta = self.params.get("_meta")
         return meta if isinstance(meta, Mapping) else {}
 
     @property
-    def exchange(self) -> Exchange | None:
-        """None on stdio."""
-        http = self.request.request
-        return None if http is None else http.scope[EXCHANGE]
+    def http(self) -> HttpState | None:
+        """What the HTTP layers know of the request. None on stdio."""
+        http = self.context.request
+        return None if http is None else http.scope[HTTP_STATE]
 
     @property
     def session_key(self) -> str | None:
         """None if the server keeps nothing between this client's requests."""
         if self.modern:
             return None
-        return "stdio" if (exchange := self.exchange) is None else exchange.session
+        return "stdio" if (state := self.http) is None else state.session
 
     @property
     def session(self) -> Session | None:
+        """The client's session, once it has finished its handshake."""
         return self._sessions.get(self.session_key or "")
 
     @property
     def headers(self) -> Mapping[str, str]:
-        http = self.request.request
+        """The HTTP headers. Empty on stdio."""
+        http = self.context.request
         return Headers() if http is None else http.headers
 
     @property
     def trace(self) -> Trace:
+        """The trace context from `_meta`, or else from the headers."""
         sent = Trace.read(self.meta)
         return sent if sent.traceparent or sent.baggage else Trace.read(self.headers)
 
     @property
     def capabilities(self) -> Mapping[str, Any]:
+        """What the client declared."""
         if self.modern:
             return self.meta.get(CLIENT_CAPABILITIES_META_KEY) or {}
-        if (declared := self.request.session.client_capabilities) is not None:
+        if (declared := self.context.session.client_capabilities) is not None:
             return declared.model_dump(mode="json", by_alias=True, exclude_none=True)
-        return (exchange.capabilities if (exchange := self.exchange) else None) or {}
+        return (state.capabilities if (state := self.http) else None) or {}
 
     @property
     def follows_tasks(self) -> bool:
+        """Whether the client declared the tasks extension."""
         return TASKS_EXTENSION in (self.capabilities.get("extensions") or {})
 
     @property
     def client(self) -> ClientInfo:
+        """The client's name, version and capabilities."""
         info = self.meta.get(CLIENT_INFO_META_KEY) or {} if self.modern else {}
-        if not self.modern and (handshake := self.request.session.client_params) is not None:
+        if not self.modern and (handshake := self.context.session.client_params) is not None:
             info = dict(handshake.client_info)
-        return ClientInfo(
-            self.request.protocol_version, info.get("name"), info.get("version"), self.capabilities
-        )
+        return ClientInfo(self.version, info.get("name"), info.get("version"), self.capabilities)
 
     @property
     def answerable(self) -> Mapping[str, Any]:
-        if self.modern or (exchange := self.exchange) is None:
+        """The capabilities that a question can use during this request."""
+        if self.modern or (state := self.http) is None:
             return self.capabilities
-        reachable = exchange.streams and (exchange.ask or self.request.session.can_send_request)
+        reachable = state.streams and (state.ask or self.context.session.can_send_request)
         return self.capabilities if reachable else {}
 
     async def progress(self, done: float, total: float | None, message: str | None) -> None:
+        """Report progress, if the client asked for it."""
         # Progress must increase, and a handler that runs again after a question reports from its start.
         if done > self._progress:
             self._progress = done
-            await self.request.session.report_progress(done, total, message)
+            await self.context.session.report_progress(done, total, message)
         # With no listener nothing above yields, and a loop that only reports could not be cancelled.
         await asyncio.sleep(0)
 
     async def log(self, level: str, data: Any) -> None:
+        """Send a log message, if the client asked for this level."""
         if level not in _LEVELS:
             raise ValueError(f"the log level must be one of {', '.join(_LEVELS)}")
         if self.modern:
@@ -152,7 +161,7 @@ class ClientRequest:
     async def notify(self, method: str, params: dict[str, Any] | None) -> None:
         """On this request's own stream. From a notification's handler, on the session's."""
         message: Any = Outgoing(method=method, params=params)
-        await self.request.session.send_notification(message, self.request.request_id)
+        await self.context.session.send_notification(message, self.context.request_id)
 
     async def ask(
         self, question: Mapping[str, Any], timeout: float, meta: Mapping[str, Any] | None = None
@@ -163,15 +172,15 @@ class ClientRequest:
             params.setdefault("elicitationId", secrets.token_hex(16))
         if meta:
             params["_meta"] = {**params.get("_meta", {}), **meta}
-        exchange = self.exchange
+        state = self.http
         try:
             async with asyncio.timeout(timeout):
-                if exchange is not None and exchange.ask is not None:
-                    return await exchange.ask(method, params)
+                if state is not None and state.ask is not None:
+                    return await state.ask(method, params)
                 message: Any = Outgoing(method=method, params=params)
-                metadata = ServerMessageMetadata(related_request_id=self.request.request_id)
+                metadata = ServerMessageMetadata(related_request_id=self.context.request_id)
                 return (
-                    await self.request.session.send_request(message, RootModel[Any], metadata=metadata)
+                    await self.context.session.send_request(message, RootModel[Any], metadata=metadata)
                 ).root
         except TimeoutError:
             raise ToolError(

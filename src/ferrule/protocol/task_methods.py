@@ -13,6 +13,7 @@ from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND
 
 from ferrule.caller import Caller, owner_of
 from ferrule.errors import ToolError
+from ferrule.protocol.methods import METHODS
 from ferrule.protocol.request import ClientRequest
 from ferrule.runs import faults
 from ferrule.runs.access import Access
@@ -29,11 +30,14 @@ _CURSOR = re.compile(r"(\d{1,12}(?:\.\d{1,20})?)/([0-9a-f]{32})", re.ASCII)
 
 @dataclasses.dataclass
 class TaskMethods:
+    """The handlers of `tasks/*`."""
+
     access: Access
     settings: Settings
     tasks: TaskService
 
     def detailed(self, task: Task) -> dict[str, Any]:
+        """A task in the 2026 shape, with its questions, result or error."""
         shape, detail = self.tasks.summary(task, "ttlMs", "pollIntervalMs"), TaskDetail.of(task)
         if task.status == "input_required":
             shape["inputRequests"] = detail.requests
@@ -46,46 +50,50 @@ class TaskMethods:
         return shape
 
     def for_2025(self, task: Task) -> dict[str, Any]:
+        """A task in the shape of 2025-11-25."""
         shape = self.tasks.summary(task, "ttl", "pollInterval")
         # In that revision a tool's error counts as a failure.
         if task.status == "completed" and TaskDetail.of(task).result.get("isError"):
             shape["status"] = "failed"
         return shape
 
-    async def get(self, peer: ClientRequest) -> dict[str, Any]:
-        task = await self._task(peer, await self._caller(peer))
-        return self.detailed(task) if peer.modern else self.for_2025(task)
+    async def get(self, request: ClientRequest) -> dict[str, Any]:
+        """Handle `tasks/get`."""
+        task = await self._task(request, self._caller(request))
+        return self.detailed(task) if request.modern else self.for_2025(task)
 
-    async def update(self, peer: ClientRequest) -> dict[str, Any]:
-        task = await self._task(peer, await self._caller(peer, served=peer.modern))
-        responses = peer.params.get("inputResponses")
+    async def update(self, request: ClientRequest) -> dict[str, Any]:
+        """Handle `tasks/update`, which brings answers."""
+        task = await self._task(request, self._caller(request))
+        responses = request.params.get("inputResponses")
         if not isinstance(responses, dict):
             raise MCPError(INVALID_PARAMS, "inputResponses must be an object.")
         await self.tasks.answer(task.id, responses)
         return {}
 
-    async def cancel(self, peer: ClientRequest) -> dict[str, Any]:
-        task = await self._task(peer, await self._caller(peer))
+    async def cancel(self, request: ClientRequest) -> dict[str, Any]:
+        """Handle `tasks/cancel`."""
+        task = await self._task(request, self._caller(request))
         ended = task.status in FINISHED
         if not ended:
             task = await self.tasks.cancel(task.id) or task
-        if peer.modern:
+        if request.modern:
             return {}
         if ended or task.status != "cancelled":
             raise MCPError(INVALID_PARAMS, f"Cannot cancel a task that is already {task.status}.")
         return self.for_2025(task)
 
-    async def result(self, peer: ClientRequest) -> dict[str, Any]:
+    async def result(self, request: ClientRequest) -> dict[str, Any]:
         """Wait for the end, and put the task's questions to the client on the way."""
-        caller, tasks = await self._caller(peer, served=not peer.modern), self.tasks
-        task = await self._task(peer, caller)
+        caller, tasks = self._caller(request), self.tasks
+        task = await self._task(request, caller)
         related = {_RELATED_TASK: {"taskId": task.id}}
         async with contextlib.aclosing(tasks.follow(task.id, caller, math.inf)) as changes:
             async for task in changes:
                 if task.status == "input_required":
-                    await _first_of(self._relay(peer, task, related), self._next_change(task, caller))
+                    await _first_of(self._relay(request, task, related), self._next_change(task, caller))
         if task.status == "completed":
-            result = self.tasks.result_for(task, peer.request.protocol_version)
+            result = self.tasks.result_for(task, request.version)
             return {**result, "_meta": {**result.get("_meta", {}), **related}}
         if task.status == "failed":
             raise MCPError(**TaskDetail.of(task).error)
@@ -93,10 +101,11 @@ class TaskMethods:
             raise MCPError(INTERNAL_ERROR, "The task was cancelled.")
         raise faults.retryable("This wait has ended, but the task goes on. Ask for its result again.")
 
-    async def page(self, peer: ClientRequest) -> dict[str, Any]:
-        caller = await self._caller(peer, served=not peer.modern)
+    async def page(self, request: ClientRequest) -> dict[str, Any]:
+        """Handle `tasks/list`."""
+        caller = self._caller(request)
         before = None
-        if cursor := peer.params.get("cursor"):
+        if cursor := request.params.get("cursor"):
             if not (match := _CURSOR.fullmatch(cursor)):
                 raise MCPError(INVALID_PARAMS, "Invalid cursor. List again from the start.")
             before = float(match[1]), match[2]
@@ -106,16 +115,16 @@ class TaskMethods:
                 owners=[owner_of(caller)], status=None, before=before, limit=_PAGE + 1
             )
         else:
-            found = await self._of_session(peer, before)
+            found = await self._of_session(request, before)
         page = {"tasks": [self.for_2025(task) for task in found[:_PAGE] if self.tasks.may_see(task, caller)]}
         if len(found) <= _PAGE:
             return page
         return {**page, "nextCursor": f"{found[_PAGE - 1].created_at!r}/{found[_PAGE - 1].id}"}
 
-    async def _relay(self, peer: ClientRequest, task: Task, related: dict[str, Any]) -> None:
+    async def _relay(self, request: ClientRequest, task: Task, related: dict[str, Any]) -> None:
         key, question = next(iter(TaskDetail.of(task).requests.items()))
         try:
-            response = await peer.ask(question, self.settings.answer_timeout_seconds, related)
+            response = await request.ask(question, self.settings.answer_timeout_seconds, related)
         except ToolError as error:
             raise faults.retryable(f"{error} The task is still waiting.") from None
         await self.tasks.answer(task.id, {key: response})
@@ -126,9 +135,9 @@ class TaskMethods:
                 if current.revision != task.revision:
                     return
 
-    async def _of_session(self, peer: ClientRequest, before: tuple[float, str] | None) -> list[Task]:
+    async def _of_session(self, request: ClientRequest, before: tuple[float, str] | None) -> list[Task]:
         """Anonymous clients cannot be told apart, so each sees only what its own session made."""
-        ids = list(reversed(peer.session.task_ids)) if peer.session else []
+        ids = list(reversed(request.session.task_ids)) if request.session else []
         found = []
         for task_id in ids[ids.index(before[1]) + 1 :] if before and before[1] in ids else ids:
             if task := await self.tasks.find(task_id, None):
@@ -137,24 +146,27 @@ class TaskMethods:
                 break
         return found
 
-    async def _caller(self, peer: ClientRequest, *, served: bool = True) -> Caller | None:
-        if not served or not self.access.summary.task_tools:
-            raise MCPError(METHOD_NOT_FOUND, "Method not found", peer.request.method)
-        if peer.modern and not peer.follows_tasks:
-            raise faults.needs_tasks(f"{peer.request.method} is for clients that follow tasks.")
-        return await peer.caller()
+    def _caller(self, request: ClientRequest) -> Caller | None:
+        if (
+            not METHODS[request.context.method].exists_in(request.version)
+            or not self.access.summary.task_tools
+        ):
+            raise MCPError(METHOD_NOT_FOUND, "Method not found", request.context.method)
+        if request.modern and not request.follows_tasks:
+            raise faults.needs_tasks(f"{request.context.method} is for clients that follow tasks.")
+        return request.caller
 
-    async def _task(self, peer: ClientRequest, caller: Caller | None) -> Task:
-        if not isinstance(task_id := peer.params.get("taskId"), str):
+    async def _task(self, request: ClientRequest, caller: Caller | None) -> Task:
+        if not isinstance(task_id := request.params.get("taskId"), str):
             raise MCPError(INVALID_PARAMS, "taskId must be a string.")
         return await self.tasks.get(task_id, caller)
 
 
-async def _first_of(*rivals: Coroutine[Any, Any, None]) -> None:
-    running = [asyncio.create_task(rival) for rival in rivals]
+async def _first_of(*coroutines: Coroutine[Any, Any, None]) -> None:
+    running = [asyncio.create_task(each) for each in coroutines]
     try:
         done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
         await asyncio.gather(*done)
     finally:
-        for rival in running:
-            rival.cancel()
+        for each in running:
+            each.cancel()

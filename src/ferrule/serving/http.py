@@ -113,9 +113,9 @@ class HttpServer(uvicorn.Server):
 @contextlib.asynccontextmanager
 async def listening(runtime: Runtime, listener: socket.socket) -> AsyncIterator[HttpServer]:
     """The server for `runtime`, with its HTTP transports started."""
-    from ferrule.transport.http import HttpApp
+    from ferrule.replica import Replica
 
-    app = HttpApp(runtime)
+    app = Replica(runtime)
     config = uvicorn.Config(
         app,
         http=HeaderLimitProtocol,

@@ -87,7 +87,11 @@ class ServerProcess:
             if self._descriptors is not None:
                 from ferrule.transport.stdio.server import StdioServer
 
-                transports.append(StdioServer(self._runtime, self._descriptors, self.stop).serve())
+                runtime = self._runtime
+                stdio = StdioServer(
+                    runtime.server, runtime.settings, runtime.closing, self._descriptors, self.stop
+                )
+                transports.append(stdio.serve())
             self._started = True
             self._on_ready()
             await asyncio.gather(self._runtime.closing.wait(), *transports)

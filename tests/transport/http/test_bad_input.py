@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ferrule.transport.http import intake
+from ferrule.transport.http import body as body_module
 from tests.support.http import raw_post, read_response, request
 from tests.support.wire import LEGACY, eventually, text
 
@@ -136,7 +136,7 @@ def test_a_limit_above_the_sdks_default_holds(client, desk):
 
 @pytest.mark.parametrize("sent", [b"", b'{"jsonrpc"'])
 def test_a_stalled_upload_times_out(serve, desk, monkeypatch, sent):
-    monkeypatch.setattr(intake, "UPLOAD_SECONDS", 0.2)
+    monkeypatch.setattr(body_module, "UPLOAD_SECONDS", 0.2)
     with raw_post(serve(desk.app), {"content-type": "application/json"}, sent, length=100) as connection:
         assert read_response(connection)[0] == 408
 

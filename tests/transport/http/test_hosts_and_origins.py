@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from ferrule import App, Auth
 from ferrule.errors import SettingsError
 from ferrule.settings import Settings
-from ferrule.transport.http.sites import Sites
+from ferrule.transport.http.host_check import AllowedHosts
 from tests.support.http import Desk, Names, raw_post, read_response, request
 
 PUBLIC = {
@@ -38,7 +38,7 @@ def test_hosts(serve, connect, desk):
 
 
 def test_the_address_that_the_connection_reached_is_allowed():
-    sites = Sites(Settings(host="0.0.0.0"))
+    sites = AllowedHosts(Settings(host="0.0.0.0"))
     assert sites.allows_host(b"10.1.2.3:3000", "10.1.2.3")
     assert sites.allows_host(b"10.1.2.3:3000", "::ffff:10.1.2.3")
     assert not sites.allows_host(b"10.1.2.3:3000", "10.1.2.4")
@@ -62,7 +62,7 @@ def test_origins(serve, connect, desk):
 
 @given(st.binary(max_size=30), st.sampled_from([b"", b"localhost", b"localhost:80", b"127.0.0.1", b"[::1]"]))
 def test_nothing_in_front_makes_a_foreign_name_ours(noise, bait):
-    sites = Sites(Settings())
+    sites = AllowedHosts(Settings())
     assert not sites.allows_host(bait + noise + b".evil.example", "127.0.0.1")
     assert not sites.allows_origin(b"http://" + bait + noise + b".evil.example")
 

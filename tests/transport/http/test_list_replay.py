@@ -2,7 +2,7 @@ import pytest
 from mcp_types import methods
 
 from ferrule import App, Auth
-from ferrule.transport.http import lists
+from ferrule.transport.http import list_replay
 from tests.support.http import Desk, Names, bearer
 from tests.support.wire import LEGACY, MODERN
 
@@ -80,7 +80,7 @@ def test_a_bad_request_gets_the_same_error_with_a_page_at_hand(serve, connect, d
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_PAGES", 1), ("MAX_BYTES", 10)])
 def test_what_is_kept_is_bounded(serve, connect, monkeypatch, made, limit, value):
-    monkeypatch.setattr(lists, limit, value)
+    monkeypatch.setattr(list_replay, limit, value)
     app = App("small")
     app.tool(name="one")(lambda: 1)
     url = serve(app)

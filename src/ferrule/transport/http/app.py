@@ -3,51 +3,114 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
+from mcp.server.lowlevel import Server
 from sse_starlette.sse import AppStatus
-from starlette.routing import Router
+from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ferrule.protocol.exchange import EXCHANGE, Exchange
+from ferrule.catalog.route import HttpRoute
+from ferrule.protocol.http_state import HTTP_STATE, HttpState
+from ferrule.protocol.inspector import RequestInspector
+from ferrule.protocol.subscriptions import Subscriptions
 from ferrule.settings import exposure
-from ferrule.transport.http.eras import Eras
-from ferrule.transport.http.gate import Gate
-from ferrule.transport.http.intake import Intake, Uploads
+from ferrule.settings.address import Address
+from ferrule.transport.http.body import BodyReader, MessageParser
+from ferrule.transport.http.eras import EraCheck
+from ferrule.transport.http.host_check import AllowedHosts, HostCheck
+from ferrule.transport.http.in_flight import InFlight
 from ferrule.transport.http.probes import Probes
-from ferrule.transport.http.public import PublicRoutes
 from ferrule.transport.http.responses import Header, Refusal, unavailable
+from ferrule.transport.http.routes import Routes
+from ferrule.transport.http.sessionless import SessionlessQuestions
 from ferrule.transport.http.signals import on_exit_signal
-from ferrule.transport.http.sites import Sites
-from ferrule.transport.http.stateless import Stateless
-from ferrule.transport.http.traffic import Traffic
+from ferrule.transport.http.stateless import StatelessEndpoint
 
 if TYPE_CHECKING:
-    from ferrule.runtime import Runtime
+    from ferrule.auth.guard import Guard
 
 logger = logging.getLogger(__name__)
 
 
+class Lifecycle(Protocol):
+    """How the rest of the replica starts and stops."""
+
+    closing: asyncio.Event
+
+    def running(self) -> AbstractAsyncContextManager[None]:
+        """Its lifespan."""
+
+    def begin_shutdown(self) -> None:
+        """Set `closing`, and end the idle streams."""
+
+    async def readiness(self) -> str | None:
+        """The reason why it should get no requests, or None."""
+
+
 class HttpApp:
-    def __init__(self, runtime: "Runtime") -> None:
-        self.runtime = runtime
+    """Stacks the layers on each route, and gives each layer the parts that it needs."""
+
+    def __init__(
+        self,
+        lifecycle: Lifecycle,
+        *,
+        address: Address,
+        server: Server[Any],
+        inspector: RequestInspector,
+        subscriptions: Subscriptions,
+        questions: SessionlessQuestions,
+        guard: "Guard | None",
+        routes: Callable[[], Iterable[HttpRoute]],
+    ) -> None:
+        self.address = address
         self.stopped = False
         """A replica runs once. A test client that starts an app again needs a new one."""
-        self._protected = runtime.guard is not None and runtime.guard.protects
-        self._local_only = exposure.is_local_only(runtime.settings, protected=self._protected)
-        self._sites = Sites(runtime.settings)
-        self._uploads = Uploads(runtime.settings)
-        self._traffic = Traffic(runtime.settings)
-        self._routes: dict[str, ASGIApp] = {}
+        self._lifecycle = lifecycle
+        self._name = server.name
+        self._settings = settings = address.settings
+        self._protected = guard is not None and guard.protects
+        self._local_only = exposure.is_local_only(settings, protected=self._protected)
+        self._in_flight = InFlight(settings)
         self._transports: list[Callable[[], AbstractAsyncContextManager[None]]] = []
-        self._public: PublicRoutes | None = None
         self._serving = False
         self._started: asyncio.Event | None = None
         self._host: asyncio.Task[None] | None = None
-        self._add_routes()
+
+        auth = None
+        if guard is not None:
+            from ferrule.transport.http.auth import AuthLayers
+
+            auth = AuthLayers(guard, inspector, has_sessions=settings.protocol_era == "legacy")
+        allowed, bodies = AllowedHosts(settings), BodyReader(settings)
+        check_host = functools.partial(HostCheck, allowed=allowed, cors=settings.enable_cors)
+
+        self._endpoints: dict[str, ASGIApp] = {}
+        for path, app in self._mcp_endpoints(server, inspector, subscriptions, questions).items():
+            # From the innermost layer outwards.
+            app = auth.authorize(app) if auth else app
+            app = EraCheck(app, settings.protocol_era)
+            app = MessageParser(app, bodies)
+            app = auth.authenticate(app) if auth else app
+            self._endpoints[path] = check_host(app)
+        probes = Probes(settings.protocol_era, lifecycle.readiness)
+        for name, probe in (("health", probes.health), ("ready", probes.ready)):
+            # An orchestrator calls these by the address of the pod.
+            self._endpoints[f"{settings.path.rstrip('/')}/{name}"] = check_host(probe, any_host=True)
+
+        @functools.cache
+        def auth_routes(prefix: str) -> list[Route]:
+            """Cached by prefix, since their paths depend on it."""
+            return guard.routes() if guard else []
+
+        protect = auth.protect if auth else None
+        self._routes = Routes(lambda: auth_routes(address.prefix), routes, protect, allowed, bodies)
+        # Webhooks and identity providers post from other origins. `Routes` decides which may.
+        self._checked_routes = check_host(self._routes, any_origin=True)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -57,33 +120,33 @@ class HttpApp:
         headers = dict(scope["headers"])
         if len(headers) != len(scope["headers"]):
             headers = _join_repeats(scope["headers"])
-        exchange = scope[EXCHANGE] = Exchange(headers=headers)
+        state = scope[HTTP_STATE] = HttpState(headers=headers)
         if not self._serving and not await self._start(scope):
-            return await unavailable("The server is not running. See its log.").send(exchange, send)
+            return await unavailable("The server is not running. See its log.").send(state, send)
         # Another ASGI server does not say where it listens, but each connection says what it reached.
         if self._local_only and exposure.is_network_address((scope.get("server") or ("",))[0]):
             message = f"The server has no auth, so it serves only its own machine. {exposure.FIX}"
-            return await Refusal(403, message).send(exchange, send)
-        app = self._routes.get(_own_path(scope))
-        if app is None and (public := self._public_routes()).serves(scope):
-            # An identity provider may post to the sign-in callback. Those routes check forms themselves.
-            app = Gate(public, self._sites, cors=self.runtime.settings.enable_cors, any_origin=True)
+            return await Refusal(403, message).send(state, send)
+        app = self._endpoints.get(_own_path(scope))
+        if app is None and self._routes.serves(scope):
+            app = self._checked_routes
         if app is None:
-            endpoint = scope.get("root_path", "") + self.runtime.settings.path
-            return await Refusal(404, f"Not found. The MCP endpoint is {endpoint}.").send(exchange, send)
+            endpoint = scope.get("root_path", "") + self._settings.path
+            return await Refusal(404, f"Not found. The MCP endpoint is {endpoint}.").send(state, send)
         return await app(scope, receive, send)
 
     def serves(self, scope: Scope) -> bool:
-        return _own_path(scope) in self._routes or self._public_routes().serves(scope)
+        """Whether the request's path is one of this app's."""
+        return _own_path(scope) in self._endpoints or self._routes.serves(scope)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """The whole lifespan: the runtime, and the transports within it."""
         started = self._started = self._started or asyncio.Event()
         try:
-            exposure.refuse_exposure(self.runtime.settings, protected=self._protected)
-            with on_exit_signal(self.runtime.begin_shutdown):
-                async with self.runtime.running(), self.serving():
+            exposure.refuse_exposure(self._settings, protected=self._protected)
+            with on_exit_signal(self._lifecycle.begin_shutdown):
+                async with self._lifecycle.running(), self.serving():
                     yield
             self.stopped = True
         finally:
@@ -106,12 +169,12 @@ class HttpApp:
             finally:
                 self._serving = False
                 draining.cancel()
-                self.runtime.begin_shutdown()
-                await self._traffic.drain()
+                self._lifecycle.begin_shutdown()
+                await self._in_flight.drain()
 
     async def _drain_on_closing(self) -> None:
-        await self.runtime.closing.wait()
-        await self._traffic.drain()
+        await self._lifecycle.closing.wait()
+        await self._in_flight.drain()
         # A parent app may have event streams of its own that count on it.
         AppStatus.enable_automatic_graceful_drain_mode()  # type: ignore[no-untyped-call]
 
@@ -120,8 +183,7 @@ class HttpApp:
         if self._started is None:
             self._started = asyncio.Event()
             root = scope.get("root_path", "")
-            self.runtime.prefix = self.runtime.prefix or root.removeprefix(scope.get("app_root_path", root))
-            self._public = None
+            self.address.prefix = self.address.prefix or root.removeprefix(scope.get("app_root_path", root))
             self._host = asyncio.create_task(self._run_until_cancelled(), context=contextvars.Context())
         await self._started.wait()
         return self._serving
@@ -133,45 +195,31 @@ class HttpApp:
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.Event().wait()
         except Exception:
-            logger.exception("%s failed", self.runtime.name)
+            logger.exception("%s failed", self._name)
 
-    def _add_routes(self) -> None:
-        runtime, settings = self.runtime, self.runtime.settings
+    def _mcp_endpoints(
+        self,
+        server: Server[Any],
+        inspector: RequestInspector,
+        subscriptions: Subscriptions,
+        questions: SessionlessQuestions,
+    ) -> dict[str, ASGIApp]:
+        settings, in_flight, closing = self._settings, self._in_flight, self._lifecycle.closing
         path = settings.path.rstrip("/")
-        endpoints: dict[str, ASGIApp]
-        if settings.protocol_era == "legacy":
-            from ferrule.transport.http.old_sse import OldSse
-            from ferrule.transport.http.sessions import Sessions
-
-            sessions = Sessions(runtime, self._traffic)
-            old = OldSse(runtime, self._traffic, f"{path}/messages")
-            endpoints = {"/sse": old.stream, f"{path}/messages": old.messages, path: sessions}
-            self._transports += [sessions.running, old.running]
-        else:
-            stateless = Stateless(runtime, self._traffic)
-            endpoints = {path: stateless}
-            self._transports.append(stateless.running)
-
-        guard = runtime.guard
-        for route, app in endpoints.items():
-            app = guard.authorize(app) if guard else app
-            app = Intake(Eras(app, settings.protocol_era), self._uploads)
-            app = guard.authenticate(app) if guard else app
-            self._routes[route] = Gate(app, self._sites, cors=settings.enable_cors)
-
-        probes = Probes(runtime)
-        for name, probe in (("health", probes.health), ("ready", probes.ready)):
-            # An orchestrator calls these by the address of the pod.
-            self._routes[f"{path}/{name}"] = Gate(
-                probe, self._sites, cors=settings.enable_cors, any_host=True
+        if settings.protocol_era != "legacy":
+            stateless = StatelessEndpoint(
+                server, settings, inspector, subscriptions.lists, questions, in_flight
             )
+            self._transports.append(stateless.running)
+            return {path: stateless}
 
-    def _public_routes(self) -> PublicRoutes:
-        """Made late, since their paths depend on the prefix."""
-        if self._public is None:
-            guard = self.runtime.guard
-            self._public = PublicRoutes(guard.routes() if guard else (), self._uploads)
-        return self._public
+        from ferrule.transport.http.old_sse import OldSse
+        from ferrule.transport.http.sessions import SessionEndpoint
+
+        sessions = SessionEndpoint(server, settings, inspector, in_flight, closing)
+        old = OldSse(server, settings, in_flight, closing, f"{path}/messages")
+        self._transports += [sessions.running, old.running]
+        return {"/sse": old.stream, f"{path}/messages": old.messages, path: sessions}
 
 
 def _own_path(scope: Scope) -> str:

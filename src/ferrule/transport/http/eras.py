@@ -10,7 +10,8 @@ from mcp_types import HEADER_MISMATCH, PROTOCOL_VERSION_META_KEY, UNSUPPORTED_PR
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, MODERN_PROTOCOL_VERSIONS
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ferrule.protocol.exchange import EXCHANGE, Exchange
+from ferrule.protocol.http_state import HTTP_STATE, HttpState
+from ferrule.protocol.methods import method_info
 from ferrule.transport.http.responses import Refusal
 
 VERSION = b"mcp-protocol-version"
@@ -27,36 +28,38 @@ SERVED = {
 }
 
 
-class Eras:
+class EraCheck:
+    """The layer that checks the era, and picks the headers that the response echoes."""
+
     def __init__(self, app: ASGIApp, era: str) -> None:
         self._app = app
         self._era = era
         self._echoed = frozenset(version.encode() for version in SERVED[era])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange: Exchange = scope[EXCHANGE]
-        message = exchange.message or {}
-        version = exchange.headers.get(VERSION)
+        state: HttpState = scope[HTTP_STATE]
+        message = state.message or {}
+        version = state.headers.get(VERSION)
         if version in self._echoed:
-            exchange.echo = ((VERSION, version),)
-        method = exchange.headers.get(METHOD)
+            state.echo = ((VERSION, version),)
+        method = state.headers.get(METHOD)
         if method and len(method) <= 128 and method.isascii() and method.decode() == message.get("method"):
-            exchange.echo += ((METHOD, method),)
+            state.echo += ((METHOD, method),)
 
         if self._era == "legacy":
             _only_2025(version, message)
-        elif version not in _MODERN or message.get("method") == "initialize":
-            self._check(exchange, version, message)
+        elif version not in _MODERN or method_info(message.get("method")).handshake:
+            self._check(state, version, message)
         await self._app(scope, receive, send)
 
-    def _check(self, exchange: Exchange, version: bytes | None, message: dict[str, Any]) -> None:
-        handshake = message.get("method") == "initialize"
+    def _check(self, state: HttpState, version: bytes | None, message: dict[str, Any]) -> None:
+        handshake = method_info(message.get("method")).handshake
         if _has_envelope(message):
             if version not in HANDSHAKE:
                 return
             if not handshake:
                 headers = {
-                    key.decode("latin-1"): text.decode("latin-1") for key, text in exchange.headers.items()
+                    key.decode("latin-1"): text.decode("latin-1") for key, text in state.headers.items()
                 }
                 verdict = classify_inbound_request(message, headers=headers)
                 if isinstance(verdict, InboundLadderRejection):
@@ -86,7 +89,9 @@ class Eras:
 
 
 def _only_2025(version: bytes | None, message: dict[str, Any]) -> None:
-    if version not in HANDSHAKE or (_has_envelope(message) and message.get("method") != "initialize"):
+    if version not in HANDSHAKE or (
+        _has_envelope(message) and not method_info(message.get("method")).handshake
+    ):
         # Any error code of 2026 would tell a client of both eras not to fall back.
         versions = ", ".join(HANDSHAKE_PROTOCOL_VERSIONS)
         raise Refusal(400, f"This server speaks only MCP {versions}. Begin with initialize.")

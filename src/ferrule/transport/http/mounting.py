@@ -1,7 +1,7 @@
 """Serves an app inside a Starlette or FastAPI application."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any
 
 from starlette.datastructures import URLPath
@@ -13,12 +13,10 @@ from ferrule.transport.http.app import HttpApp
 if TYPE_CHECKING:
     from starlette.applications import Starlette
 
-    from ferrule.app import App
 
-
-def mount(app: "App", parent: "Starlette", prefix: str = "") -> None:
+def mount(make_replica: Callable[[], HttpApp], parent: "Starlette", prefix: str = "") -> None:
     """Add the app's routes under `prefix`, its well-known routes at the root, and its lifespan."""
-    route = _Mounted(app, f"/{prefix.strip('/')}".rstrip("/"))
+    route = _Mounted(make_replica, f"/{prefix.strip('/')}".rstrip("/"))
     parents_lifespan = parent.router.lifespan_context
 
     @contextlib.asynccontextmanager
@@ -33,8 +31,8 @@ def mount(app: "App", parent: "Starlette", prefix: str = "") -> None:
 
 
 class _Mounted(BaseRoute):
-    def __init__(self, app: "App", prefix: str) -> None:
-        self._app = app
+    def __init__(self, make_replica: Callable[[], HttpApp], prefix: str) -> None:
+        self._make_replica = make_replica
         self._prefix = prefix
         self._replica: HttpApp | None = None
 
@@ -60,7 +58,6 @@ class _Mounted(BaseRoute):
 
     def replica(self, *, fresh: bool = False) -> HttpApp:
         if self._replica is None or fresh or self._replica.stopped:
-            runtime = self._app.runtime()
-            runtime.prefix = self._prefix
-            self._replica = HttpApp(runtime)
+            self._replica = self._make_replica()
+            self._replica.address.prefix = self._prefix
         return self._replica

@@ -1,58 +1,73 @@
 """The HTTP+SSE transport of 2024-11-05: one GET stream carries every response of a session."""
 
+import asyncio
 import contextlib
 import sys
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pydantic_core
+from mcp.server.lowlevel import Server
 from mcp.server.runner import serve_loop
 from mcp.server.sse import SseServerTransport
 from starlette.datastructures import QueryParams
 from starlette.types import Message, Receive, Scope, Send
 
-from ferrule.protocol.exchange import EXCHANGE, Exchange
+from ferrule.protocol.http_state import HTTP_STATE, HttpState
+from ferrule.settings import Settings
+from ferrule.transport.http.in_flight import InFlight
 from ferrule.transport.http.reply import Reply, data_of
 from ferrule.transport.http.responses import Refusal, not_allowed, request_id, unavailable
-from ferrule.transport.http.sessions import Standing, session_call
-from ferrule.transport.http.traffic import Traffic
-
-if TYPE_CHECKING:
-    from ferrule.runtime import Runtime
+from ferrule.transport.http.sessions import GetStream, session_call
 
 
-class _Stream(Standing):
-    def __init__(self, scope: Scope, receive: Receive, send: Send, runtime: "Runtime") -> None:
-        super().__init__(scope, receive, send, runtime)
+class _Stream(GetStream):
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, settings: Settings, *, closing: bool
+    ) -> None:
+        super().__init__(scope, receive, send, settings, closing=closing)
         self.session = ""
         self.calls: set[tuple[str, str]] = set()
 
-    def wind_down(self) -> None:
+    def on_shutdown(self) -> None:
         if not self.calls:
             self.cancel()
 
 
 class OldSse:
-    def __init__(self, runtime: "Runtime", traffic: Traffic, messages_path: str) -> None:
-        self._runtime = runtime
-        self._traffic = traffic
+    """The two endpoints of that transport."""
+
+    def __init__(
+        self,
+        server: Server[Any],
+        settings: Settings,
+        in_flight: InFlight,
+        closing: asyncio.Event,
+        messages_path: str,
+    ) -> None:
+        self._server = server
+        self._settings = settings
+        self._closing = closing
+        self._in_flight = in_flight
         # The body has been measured already.
         self._transport = SseServerTransport(messages_path, max_request_body_size=sys.maxsize)
         self._streams: dict[str, _Stream] = {}
-        self._room = runtime.settings.max_sessions
+        self._free_slots = settings.max_sessions
         self._lifespan_state: Any = None
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        async with self._runtime.server.lifespan(self._runtime.server) as self._lifespan_state:
+        """The lifespan of the SDK's server."""
+        async with self._server.lifespan(self._server) as self._lifespan_state:
             yield
 
     async def stream(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve `GET /sse`: one session, for as long as the stream is open."""
         if scope["method"] != "GET":
             raise not_allowed("GET")
-        if not self._room:
+        if not self._free_slots:
             raise unavailable("Too many open sessions (MCP_MAX_SESSIONS).")
-        stream = _Stream(scope, receive, send, self._runtime)
+        stream = _Stream(scope, receive, send, self._settings, closing=self._closing.is_set())
 
         async def serve(scope: Scope, receive: Receive, send: Send) -> None:
             async def observe(message: Message) -> None:
@@ -64,27 +79,28 @@ class OldSse:
                 if frame.startswith(b"event: message"):
                     sent = pydantic_core.from_json(data_of(frame))
                     if "method" not in sent:
-                        self._settle(stream, sent["id"])
+                        self._release(stream, sent["id"])
 
             async with self._transport.connect_sse(scope, receive, observe) as (reader, writer):
-                await serve_loop(self._runtime.server, reader, writer, lifespan_state=self._lifespan_state)
+                await serve_loop(self._server, reader, writer, lifespan_state=self._lifespan_state)
 
-        self._room -= 1
+        self._free_slots -= 1
         try:
-            await self._traffic.carry(stream, serve, scope, None)
+            await self._in_flight.serve(stream, serve, scope, None)
         finally:
-            self._room += 1
+            self._free_slots += 1
             self._streams.pop(stream.session, None)
-            self._traffic.calls -= stream.calls
+            self._in_flight.calls -= stream.calls
 
     async def messages(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange: Exchange = scope[EXCHANGE]
-        if (message := exchange.message) is None:
+        """Serve a POST. Its response comes on the session's stream."""
+        state: HttpState = scope[HTTP_STATE]
+        if (message := state.message) is None:
             raise not_allowed("POST")
         stream = self._streams.get(QueryParams(scope["query_string"]).get("session_id", ""))
         if stream is None:
             raise Refusal(404, "Session not found.")
-        exchange.session = stream.session
+        state.session = stream.session
         accepted = False
 
         async def observe(response: Message) -> None:
@@ -93,21 +109,21 @@ class OldSse:
             await send(response)
 
         # Whatever this POST accepts, the session has its stream.
-        exchange.headers[b"accept"] = b"*/*"
-        reply = Reply(scope, receive, observe, self._runtime.settings.subscription_keepalive_seconds)
+        state.headers[b"accept"] = b"*/*"
+        reply = Reply(scope, receive, observe, self._settings.subscription_keepalive_seconds)
         if (request := request_id(message)) is not None:
-            call = session_call(self._traffic, stream.session, request)
-            self._traffic.admit(call)
+            call = session_call(self._in_flight, stream.session, request)
+            self._in_flight.admit(call)
             stream.calls.add(call)
         try:
-            await self._traffic.carry(reply, self._transport.handle_post_message, scope, None)
+            await self._in_flight.serve(reply, self._transport.handle_post_message, scope, None)
         finally:
             if request is not None and not accepted:
-                self._settle(stream, request)
+                self._release(stream, request)
         if accepted and message.get("method") == "notifications/cancelled":
-            self._settle(stream, (message.get("params") or {}).get("requestId"))
+            self._release(stream, (message.get("params") or {}).get("requestId"))
 
-    def _settle(self, stream: _Stream, request: object) -> None:
+    def _release(self, stream: _Stream, request: object) -> None:
         call = (stream.session, str(request))
         stream.calls.discard(call)
-        self._traffic.calls.discard(call)
+        self._in_flight.calls.discard(call)

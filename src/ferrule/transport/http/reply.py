@@ -12,7 +12,7 @@ import anyio
 import pydantic_core
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ferrule.protocol.exchange import EXCHANGE, Exchange
+from ferrule.protocol.http_state import HTTP_STATE, HttpState
 from ferrule.transport.http.media import accepts
 from ferrule.transport.http.responses import JSON, SESSION, Header, Refusal, respond, unavailable
 
@@ -60,19 +60,19 @@ class Reply:
     )
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, keepalive: float) -> None:
-        exchange: Exchange = scope[EXCHANGE]
-        accept = exchange.headers.get(b"accept", b"")
+        state: HttpState = scope[HTTP_STATE]
+        accept = state.headers.get(b"accept", b"")
         self._accepts = accepts(accept)
         if accept != _BOTH:
             if not self._accepts.json and not self._accepts.events:
                 raise Refusal(406, "Accept must allow application/json or text/event-stream.")
-            exchange.streams = self._accepts.events
-        if accept != _BOTH or exchange.headers.get(b"content-type") != JSON[1]:
+            state.streams = self._accepts.events
+        if accept != _BOTH or state.headers.get(b"content-type") != JSON[1]:
             others = (pair for pair in scope["headers"] if pair[0] not in (b"accept", b"content-type"))
             scope["headers"] = [*others, (b"accept", _BOTH), JSON]
-        self._body: bytes | None = exchange.body
-        self._message = exchange.message
-        self._echo = exchange.echo
+        self._body: bytes | None = state.body
+        self._message = state.message
+        self._echo = state.echo
         self._receive = receive
         self._send = send
         self._keepalive = keepalive
@@ -99,15 +99,15 @@ class Reply:
         await self._write(event(data))
 
     def watch(self) -> None:
-        self._watcher = asyncio.create_task(self._attend())
+        self._watcher = asyncio.create_task(self._watch_connection())
 
     def cancel(self) -> None:
         self._cancel_scope.cancel()
 
-    def wind_down(self) -> None:
+    def on_shutdown(self) -> None:
         """The server is closing. A call runs on."""
 
-    def _leave(self) -> None:
+    def _on_disconnect(self) -> None:
         """The client is gone, or has stopped reading."""
         self.cancel()
 
@@ -177,9 +177,9 @@ class Reply:
                 await self._send({"type": "http.response.body", "body": chunk, "more_body": not last})
             return
         self._state = "ended"
-        self._leave()
+        self._on_disconnect()
 
-    async def _attend(self) -> None:
+    async def _watch_connection(self) -> None:
         message: dict[str, Any] = self._message or {}
         # The response to a handshake carries the session id in a header, which must wait for it.
         may_open = self._accepts.names_events and "id" in message and message.get("method") != "initialize"
@@ -196,7 +196,7 @@ class Reply:
             else:
                 # A server also reports a disconnect once the response is complete.
                 if not self._ended:
-                    self._leave()
+                    self._on_disconnect()
                     return
         if self._lock is None:
             await asyncio.sleep(STALL_SECONDS)

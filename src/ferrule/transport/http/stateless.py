@@ -3,85 +3,101 @@
 import contextlib
 import functools
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from mcp.server.lowlevel import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ferrule.protocol.exchange import EXCHANGE, Exchange
-from ferrule.transport.http.capabilities import open_capabilities, seal_capabilities
+from ferrule.protocol.http_state import HTTP_STATE, HttpState
+from ferrule.protocol.inspector import RequestInspector
+from ferrule.protocol.lists import Lists
+from ferrule.protocol.methods import method_info
+from ferrule.settings import Settings
 from ferrule.transport.http.eras import HANDSHAKE, VERSION
-from ferrule.transport.http.lists import LISTS, ListReplay
-from ferrule.transport.http.questions import Questions
+from ferrule.transport.http.in_flight import InFlight
+from ferrule.transport.http.list_replay import ListReplay
 from ferrule.transport.http.reply import Reply
 from ferrule.transport.http.responses import SESSION, Refusal, not_allowed, respond
-from ferrule.transport.http.traffic import Traffic
-
-if TYPE_CHECKING:
-    from ferrule.runtime import Runtime
+from ferrule.transport.http.sessionless import SessionlessQuestions
 
 
-class Stateless:
-    def __init__(self, runtime: "Runtime", traffic: Traffic) -> None:
-        self._runtime = runtime
-        self._traffic = traffic
-        self._keepalive = runtime.settings.subscription_keepalive_seconds
+class StatelessEndpoint:
+    """Hands each request to the SDK: in its faster JSON mode, unless a message may precede the result."""
+
+    def __init__(
+        self,
+        server: Server[Any],
+        settings: Settings,
+        inspector: RequestInspector,
+        lists: Lists,
+        questions: SessionlessQuestions,
+        in_flight: InFlight,
+    ) -> None:
+        self._inspector = inspector
+        self._era = settings.protocol_era
+        self._in_flight = in_flight
+        self._keepalive = settings.subscription_keepalive_seconds
         self._managers = [
-            StreamableHTTPSessionManager(runtime.server, stateless=True, json_response=json_response)
+            StreamableHTTPSessionManager(server, stateless=True, json_response=json_response)
             for json_response in (True, False)
         ]
         # `asgi_app` is only a size limit around `app`, and the body has been measured already.
         self._json, self._events = (manager.asgi_app.app for manager in self._managers)
-        self._lists = ListReplay(self._json, runtime)
-        self._questions = Questions(runtime)
+        self._lists = ListReplay(self._json, lists)
+        self._questions = questions
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        """The lifespan of the SDK's transports."""
         async with self._managers[0].run(), self._managers[1].run():
             yield
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange: Exchange = scope[EXCHANGE]
-        message = exchange.message
-        is_2025 = exchange.headers.get(VERSION) in HANDSHAKE
+        state: HttpState = scope[HTTP_STATE]
+        message = state.message
+        is_2025 = state.headers.get(VERSION) in HANDSHAKE
         if message is None:
-            sealed = is_2025 and SESSION in exchange.headers and self._runtime.settings.protocol_era == "auto"
+            sealed = is_2025 and SESSION in state.headers and self._era == "auto"
             if sealed and scope["method"] == "DELETE":
-                return await respond(send, 200, headers=exchange.echo)
+                return await respond(send, 200, headers=state.echo)
             raise not_allowed("POST")
 
-        method = message.get("method")
-        if is_2025:
-            if method is None or message.get("id") is None:
-                # With no session, no notification has anything to act on. In particular a cancellation
-                # names only a request id, which another client may be using too.
-                if method is None:
-                    await self._questions.answer(exchange.caller, message)
-                return await respond(send, 202, headers=exchange.echo)
-            if self._runtime.asks:
-                await self._recall_capabilities(exchange, message)
+        is_request = "method" in message and message.get("id") is not None
+        if is_2025 and not is_request:
+            # With no session, no notification has anything to act on. In particular a cancellation
+            # names only a request id, which another client may be using too.
+            if "method" not in message and self._inspector.asks:
+                await self._questions.answer(state.caller, message)
+            return await respond(send, 202, headers=state.echo)
+
+        method, params = method_info(message.get("method")), message.get("params") or {}
+        if is_request and (method.needs_token or method.handshake):
+            # Everything below reads the catalogue, and so does the SDK's check of `Mcp-Param-*` headers.
+            await self._inspector.load(method, params)
+        if is_2025 and self._inspector.asks:
+            await self._recall_capabilities(state, method.handshake, params)
 
         reply = Reply(scope, receive, send, self._keepalive)
         app: ASGIApp = self._json
         call: Reply | None = reply
-        if method is None or "id" not in message:
+        if not is_request:
             call = None
-        elif method in LISTS:
+        elif method.cacheable:
             app = self._lists
-        elif method == "subscriptions/listen" and not is_2025:
-            if not exchange.streams:
-                raise Refusal(406, "Accept must allow text/event-stream for subscriptions/listen.")
-            call = None
-        elif exchange.streams and self._runtime.may_emit(method, message.get("params")):
-            app = self._events
+        elif method.stream and not is_2025:
+            if not state.streams:
+                raise Refusal(406, f"Accept must allow text/event-stream for {message['method']}.")
+            call, state.may_emit = None, True
+        elif state.streams and self._inspector.may_emit(method, params):
+            app, state.may_emit = self._events, True
             if is_2025:
-                exchange.ask = functools.partial(self._questions.ask, reply, exchange.caller)
-        return await self._traffic.carry(reply, app, scope, call)
+                state.ask = functools.partial(self._questions.ask, reply, state.caller)
+        return await self._in_flight.serve(reply, app, scope, call)
 
-    async def _recall_capabilities(self, exchange: Exchange, request: dict[str, Any]) -> None:
-        if request["method"] == "initialize":
-            declared = (request.get("params") or {}).get("capabilities")
-            if sealed := await seal_capabilities(self._runtime, declared):
-                exchange.echo += ((SESSION, sealed.encode()),)
-        elif session_id := exchange.headers.get(SESSION):
-            exchange.capabilities = await open_capabilities(self._runtime, session_id)
+    async def _recall_capabilities(self, state: HttpState, handshake: bool, params: dict[str, Any]) -> None:
+        if handshake:
+            if sealed := await self._questions.seal_capabilities(params.get("capabilities")):
+                state.echo += ((SESSION, sealed.encode()),)
+        elif session_id := state.headers.get(SESSION):
+            state.capabilities = await self._questions.open_capabilities(session_id)

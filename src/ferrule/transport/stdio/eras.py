@@ -12,18 +12,23 @@ from mcp.shared.inbound import InboundLadderRejection, classify_inbound_request
 from mcp_types import METHOD_NOT_FOUND, PROTOCOL_VERSION_META_KEY, UNSUPPORTED_PROTOCOL_VERSION
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
+from ferrule.protocol.methods import method_info
 from ferrule.settings.model import Era
 
 Params = Mapping[str, Any] | None
 
 
 def is_modern(method: str, params: Params) -> bool:
+    """Whether a request is of the 2026 era: it has that envelope, or it is a discovery."""
     meta = (params or {}).get("_meta")
     has_envelope = isinstance(meta, dict) and PROTOCOL_VERSION_META_KEY in meta
-    return method == "server/discover" or (has_envelope and method != "initialize")
+    info = method_info(method)
+    return not info.handshake if has_envelope else info.era == "modern" and info.target is None
 
 
-class Eras:
+class EraSwitch:
+    """Hands each message to the SDK's runner for its era."""
+
     def __init__(self, era: Era, server: Server[Any], state: Any, outbound: Outbound) -> None:
         self._era = era
         self._server = server
@@ -34,12 +39,13 @@ class Eras:
         self._legacy = ServerRunner(server, self.connection, state)
 
     async def on_request(self, context: DispatchContext[Any], method: str, params: Params) -> dict[str, Any]:
+        """Serve a request, or refuse its era."""
         if self._era != "modern" and not is_modern(method, params):
             return await self._legacy.on_request(context, method, params)
         if self._era == "legacy":
             # Any error but a 2026 one tells a client that speaks both to fall back.
             raise MCPError(METHOD_NOT_FOUND, "This server speaks the 2025 protocol. Begin with initialize.")
-        if method == "initialize":
+        if method_info(method).handshake:
             supported = list(MODERN_PROTOCOL_VERSIONS)
             raise MCPError(
                 UNSUPPORTED_PROTOCOL_VERSION,
@@ -57,6 +63,7 @@ class Eras:
         )
 
     async def on_notify(self, context: DispatchContext[Any], method: str, params: Params) -> None:
+        """Pass on a 2025 notification."""
         # A 2026 client sends only cancellations, which the dispatcher has already acted on.
         if self._era == "modern":
             return

@@ -28,12 +28,12 @@ class Pipes:
         self._on_hangup = on_hangup
         self._loop = asyncio.get_running_loop()
         self._incoming = asyncio.Queue[bytes]()
-        self._room = threading.Semaphore(_CHUNKS_AHEAD)
+        self._read_ahead = threading.Semaphore(_CHUNKS_AHEAD)
         self._outgoing = queue.SimpleQueue[bytes]()
         self._unsent = 0
         self._progress = asyncio.Event()
         self.hung_up = False
-        self.heard = False
+        self.had_input = False
         """Whether any input has arrived."""
         if sys.platform != "win32":
             os.set_blocking(source, True)
@@ -44,14 +44,16 @@ class Pipes:
     async def read(self) -> bytes:
         """The next bytes, or none at the end of the input."""
         chunk = await self._incoming.get()
-        self._room.release()
+        self._read_ahead.release()
         return chunk
 
     def write(self, data: bytes) -> None:
+        """Queue bytes for the output."""
         self._unsent += len(data)
         self._outgoing.put(data)
 
     async def drain(self, down_to: int = MAX_UNSENT_BYTES) -> None:
+        """Wait until no more than `down_to` bytes are unsent."""
         while self._unsent > down_to:
             self._progress.clear()
             await self._progress.wait()
@@ -66,11 +68,11 @@ class Pipes:
 
     def _read(self) -> None:
         with contextlib.suppress(OSError):
-            while self._room.acquire() and (chunk := os.read(self._source, _CHUNK)):
-                self.heard = True
+            while self._read_ahead.acquire() and (chunk := os.read(self._source, _CHUNK)):
+                self.had_input = True
                 self._tell_loop(self._incoming.put_nowait, chunk)
         self._tell_loop(self._incoming.put_nowait, b"")
-        if self.heard:
+        if self.had_input:
             self._watch_for_hangup()
 
     def _watch_for_hangup(self) -> None:

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
+from mcp.server.lowlevel import Server
 from mcp.server.runner import aclose_shielded
 from mcp.shared.dispatcher import DispatchContext
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
@@ -14,61 +15,69 @@ from mcp.shared.message import ServerMessageMetadata, SessionMessage
 from mcp_types import CONNECTION_CLOSED, JSONRPCMessage, JSONRPCNotification, JSONRPCRequest
 
 from ferrule.errors import LIMIT_REACHED
+from ferrule.protocol.methods import method_info
+from ferrule.settings import Settings
 from ferrule.transport.stdio.descriptors import Descriptors
-from ferrule.transport.stdio.eras import Eras, Params, is_modern
+from ferrule.transport.stdio.eras import EraSwitch, Params, is_modern
 from ferrule.transport.stdio.framing import Framer, Refusal
-from ferrule.transport.stdio.outbox import Outbox
+from ferrule.transport.stdio.output import OutputStream
 from ferrule.transport.stdio.pipes import Pipes
-
-if TYPE_CHECKING:
-    from ferrule.runtime import Runtime
 
 _SLOT_WAIT_SECONDS = 1
 _CANCEL_WAIT_SECONDS = 1
 
 
 def _kind(method: str) -> str:
-    return "stream" if method == "subscriptions/listen" else "call"
+    return "stream" if method_info(method).stream else "call"
 
 
 class StdioServer:
     """`stop` asks the process to shut down. It may be called from any thread, and more than once."""
 
-    def __init__(self, runtime: "Runtime", descriptors: Descriptors, stop: Callable[[], None]) -> None:
-        self._runtime = runtime
+    def __init__(
+        self,
+        server: Server[Any],
+        settings: Settings,
+        closing: asyncio.Event,
+        descriptors: Descriptors,
+        stop: Callable[[], None],
+    ) -> None:
+        self._server = server
+        self._settings = settings
+        self._closing = closing
         self._stop = stop
         self._open = Counter[str]()
         self._changed = asyncio.Event()
         self._stalled = False
         self._loop = asyncio.get_running_loop()
-        self._inbox, self._received = anyio.create_memory_object_stream[SessionMessage | Exception]()
+        self._input, self._received = anyio.create_memory_object_stream[SessionMessage | Exception]()
         self._pipes = Pipes(descriptors.input, descriptors.output, self._on_hangup)
-        self._outbox = Outbox(self._pipes)
+        self._output = OutputStream(self._pipes)
 
     async def serve(self) -> None:
-        """Returns once the runtime is closing and the open requests are answered or out of time."""
+        """Returns once `closing` is set and the open requests are answered or out of time."""
         scope = anyio.CancelScope()
         dispatching = asyncio.create_task(self._dispatch(scope))
         dispatching.add_done_callback(lambda _: self._stop())
-        await self._runtime.closing.wait()
-        with anyio.move_on_after(self._runtime.settings.shutdown_grace_seconds):
+        await self._closing.wait()
+        with anyio.move_on_after(self._settings.shutdown_grace_seconds):
             await self._until(lambda: self._pipes.hung_up or not self._open.total())
             await self._pipes.drain(0)
         scope.cancel()
         # A handler that is stuck in a thread cannot be cancelled, so it is left behind.
         await asyncio.wait([dispatching], timeout=_CANCEL_WAIT_SECONDS)
         with anyio.move_on_after(_CANCEL_WAIT_SECONDS):
-            await self._outbox.aclose()
+            await self._output.aclose()
         if dispatching.done():
             dispatching.result()
 
     async def _dispatch(self, scope: anyio.CancelScope) -> None:
-        server = self._runtime.server
+        server = self._server
         dispatcher: JSONRPCDispatcher[Any] = JSONRPCDispatcher(
-            self._received, self._outbox, inline_methods=frozenset({"initialize"})
+            self._received, self._output, inline_methods=frozenset({"initialize"})
         )
         async with server.lifespan(server) as state:
-            eras = Eras(self._runtime.settings.protocol_era, server, state, dispatcher)
+            eras = EraSwitch(self._settings.protocol_era, server, state, dispatcher)
 
             async def on_request(context: DispatchContext[Any], method: str, params: Params) -> Any:
                 try:
@@ -78,15 +87,15 @@ class StdioServer:
                     self._stalled = False
                     self._changed.set()
 
-            # The inbox outlives the input, because the dispatcher cancels every handler when it closes.
-            with self._inbox, scope:
+            # This stream outlives stdin, because the dispatcher cancels every handler when it closes.
+            with self._input, scope:
                 async with anyio.create_task_group() as group:
                     group.start_soon(self._read)
                     await dispatcher.run(on_request, eras.on_notify)
             await aclose_shielded(eras.connection)
 
     async def _read(self) -> None:
-        framer = Framer(self._runtime.settings.max_request_bytes)
+        framer = Framer(self._settings.max_request_bytes)
         while True:
             chunk = await self._pipes.read()
             for message in framer.feed(chunk):
@@ -94,34 +103,34 @@ class StdioServer:
                 await self._accept(message)
             if not chunk:
                 break
-        self._outbox.answerable = False
-        for question in list(self._outbox.questions):
+        self._output.answerable = False
+        for question in list(self._output.questions):
             await self._accept(Refusal(CONNECTION_CLOSED, "The client closed its input.", question).reply())
         await self._until(lambda: not self._open["call"])
         await self._pipes.drain(0)
         # A service manager gives a dual server an empty input. There was no client, so none has left.
-        if self._pipes.heard or self._runtime.settings.transport == "stdio":
+        if self._pipes.had_input or self._settings.transport == "stdio":
             self._stop()
 
     async def _accept(self, message: JSONRPCMessage | Refusal) -> None:
         metadata = None
         if isinstance(message, Refusal):
-            self._outbox.put(message.reply())
+            self._output.put(message.reply())
             return
         if isinstance(message, JSONRPCRequest):
             if reason := await self._reason_to_refuse(message):
-                self._outbox.put(Refusal(LIMIT_REACHED, reason, message.id).reply())
+                self._output.put(Refusal(LIMIT_REACHED, reason, message.id).reply())
                 return
             self._open[_kind(message.method)] += 1
             metadata = ServerMessageMetadata(can_send_request=not is_modern(message.method, message.params))
         elif not isinstance(message, JSONRPCNotification):
-            self._outbox.questions.discard(message.id)
-        await self._inbox.send(SessionMessage(message, metadata))
+            self._output.questions.discard(message.id)
+        await self._input.send(SessionMessage(message, metadata))
 
     async def _reason_to_refuse(self, request: JSONRPCRequest) -> str | None:
-        if self._runtime.closing.is_set():
+        if self._closing.is_set():
             return "The server is shutting down."
-        limit = self._runtime.settings.max_concurrent_requests
+        limit = self._settings.max_concurrent_requests
         if _kind(request.method) == "stream" or self._open["call"] < limit:
             return None
         # Waiting lets a long file through. Waiting for ever would hold up the answers and cancellations

@@ -2,10 +2,9 @@
 
 import functools
 import json
-import re
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mcp.shared.inbound import InboundLadderRejection, classify_inbound_request
 from mcp_types import DEFAULT_NEGOTIATED_VERSION, PaginatedRequestParams
@@ -14,48 +13,51 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ferrule.protocol.exchange import EXCHANGE, Exchange
+from ferrule.protocol.http_state import HTTP_STATE, HttpState
+from ferrule.protocol.lists import Lists
+from ferrule.protocol.methods import METHODS
 from ferrule.transport.http.eras import HANDSHAKE, METHOD, VERSION
 from ferrule.transport.http.responses import JSON, respond
 
-if TYPE_CHECKING:
-    from ferrule.runtime import Runtime
-
-LISTS = frozenset({"tools/list", "prompts/list", "resources/list", "resources/templates/list"})
 MAX_PAGES = 256
 MAX_BYTES = 32 * 1024 * 1024
 
 _MAX_REQUEST_BYTES = 8192
-_UP_TO_RESULT = re.compile(rb'\{"jsonrpc":"2\.0","id":(?:-?\d+|"(?:[^"\\]++|\\.)*+"),"result":')
 
 
 class ListReplay:
-    def __init__(self, app: ASGIApp, runtime: "Runtime") -> None:
+    """The layer for list requests outside a session."""
+
+    def __init__(self, app: ASGIApp, lists: Lists) -> None:
         self._app = app
-        self._runtime = runtime
+        self._lists = lists
         self._pages: OrderedDict[Hashable, bytes] = OrderedDict()
         self._size = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange: Exchange = scope[EXCHANGE]
-        request = exchange.message or {}
-        method, params, version = request["method"], request.get("params"), exchange.headers.get(VERSION)
-        if len(exchange.body) > _MAX_REQUEST_BYTES or not _acceptable(
-            version, exchange.headers.get(METHOD), method, to_json(params)
+        state: HttpState = scope[HTTP_STATE]
+        request = state.message or {}
+        method, params, version = request["method"], request.get("params"), state.headers.get(VERSION)
+        if len(state.body) > _MAX_REQUEST_BYTES or not _acceptable(
+            version, state.headers.get(METHOD), method, to_json(params)
         ):
             return await self._app(scope, receive, send)
-        view = self._runtime.list_key(method, exchange.caller)
+        view = self._lists.cache_key(METHODS[method], state.caller)
         key = (method, view, version, (params or {}).get("cursor"))
+        head = b'{"jsonrpc":"2.0","id":%b,"result":' % to_json(request["id"])
         if page := self._pages.get(key):
             self._pages.move_to_end(key)
-            body = b'{"jsonrpc":"2.0","id":%b,"result":%b' % (to_json(request["id"]), page)
-            return await respond(send, 200, body, (JSON,))
+            return await respond(send, 200, head + page, (JSON,))
 
         async def record(message: Message) -> None:
-            found = _UP_TO_RESULT.match(message.get("body", b""))
+            is_result = message.get("body", b"").startswith(head)
             # The catalogue may have changed while the page was made.
-            if found and view is not None and view == self._runtime.list_key(method, exchange.caller):
-                self._keep(key, message["body"][found.end() :])
+            if (
+                is_result
+                and view is not None
+                and view == self._lists.cache_key(METHODS[method], state.caller)
+            ):
+                self._keep(key, message["body"][len(head) :])
             await send(message)
 
         return await self._app(scope, receive, record)

@@ -35,7 +35,9 @@ _READ_AGAIN_SECONDS = 1
 
 
 @dataclasses.dataclass
-class Streams:
+class Subscriptions:
+    """The open listen streams and 2025 sessions, and the handlers that make them."""
+
     access: Access
     settings: Settings
     events: EventBus
@@ -46,17 +48,23 @@ class Streams:
     sessions: dict[str, Session] = dataclasses.field(default_factory=dict)
     open: set[Listener] = dataclasses.field(default_factory=set)
 
+    def session_version(self, key: str) -> str | None:
+        """The revision that a session agreed on."""
+        return session.version if (session := self.sessions.get(key)) else None
+
     def close(self) -> None:
+        """End every listen stream."""
         for listener in self.open:
             listener.close()
 
-    async def listen(self, peer: ClientRequest) -> dict[str, Any]:
-        caller = await peer.caller()
+    async def listen(self, request: ClientRequest) -> dict[str, Any]:
+        """Handle `subscriptions/listen`. It returns when the server ends the stream."""
+        caller = request.caller
         if len(self.open) >= (limit := self.settings.subscription_max_streams):
             raise faults.limit_reached(
                 f"This server has {limit} open streams (MCP_SUBSCRIPTION_MAX_STREAMS)."
             )
-        meta = {SUBSCRIPTION_ID_META_KEY: peer.request.request_id}
+        meta = {SUBSCRIPTION_ID_META_KEY: request.context.request_id}
         lifetime = asyncio.timeout(
             None if caller is None or not caller.expires_at else caller.expires_at - time.time()
         )
@@ -64,12 +72,12 @@ class Streams:
         self.open.add(listener)
         try:
             async with lifetime:
-                accepted = await self._accept(peer, caller, listener)
-                await peer.notify(
+                accepted = await self._accept(request, caller, listener)
+                await request.notify(
                     "notifications/subscriptions/acknowledged", {"_meta": meta, "notifications": accepted}
                 )
                 if listener.topics and not self.closing.is_set():
-                    await self._pump(peer, listener, meta)
+                    await self._forward(request, listener, meta)
         except TimeoutError:
             if not lifetime.expired():
                 raise
@@ -78,28 +86,29 @@ class Streams:
             self.open.discard(listener)
         return {"_meta": meta}
 
-    async def serve_session(self, peer: ClientRequest) -> None:
+    async def serve_session(self, request: ClientRequest) -> None:
         """Runs from `notifications/initialized` until the SDK ends the session, which cancels it."""
-        key = peer.session_key
+        key = request.session_key
         if key is None or key in self.sessions:
             return
         # A session cannot be dropped from here, so one that stalls loses only its notifications.
         listener = Listener(self.events, lambda: logger.warning("A session reads too slowly to be notified"))
-        self.sessions[key] = Session(listener)
+        self.sessions[key] = Session(listener, request.version)
         try:
             if self.lists.changing:
                 with contextlib.suppress(StoreError):
                     await self.events.connect()
                 for kind in _LISTS:
                     listener.add(Event("list", kind), kind)
-            await self._pump(peer, listener, None)
+            await self._forward(request, listener, None)
             await asyncio.Event().wait()
         finally:
             listener.close()
             del self.sessions[key]
 
-    async def subscribe(self, peer: ClientRequest) -> dict[str, Any]:
-        uri, caller, session = peer.params["uri"], await peer.caller(), _session(peer)
+    async def subscribe(self, request: ClientRequest) -> dict[str, Any]:
+        """Handle `resources/subscribe`."""
+        uri, caller, session = request.params["uri"], request.caller, _session(request)
         if (found := self.access.resource(uri, caller)) is None:
             raise resource_not_found(uri, modern=False)
         self.access.authorize(found[0], caller)
@@ -108,23 +117,25 @@ class Streams:
         topic, topics = resource_event(uri), session.listener.topics
         self._check_topics(len(topics) + (topic not in topics))
         await self.events.connect()
-        _subscribe(peer, session, topic, uri, caller)
+        _subscribe(request, session, topic, uri, caller)
         return {}
 
-    async def unsubscribe(self, peer: ClientRequest) -> dict[str, Any]:
-        session, topic = _session(peer), resource_event(peer.params["uri"])
+    async def unsubscribe(self, request: ClientRequest) -> dict[str, Any]:
+        """Handle `resources/unsubscribe`."""
+        session, topic = _session(request), resource_event(request.params["uri"])
         session.listener.discard(topic)
         session.expiries.pop(topic, None)
         return {}
 
-    async def set_level(self, peer: ClientRequest) -> dict[str, Any]:
-        if session := peer.session:
-            session.log_level = peer.params["level"]
+    async def set_level(self, request: ClientRequest) -> dict[str, Any]:
+        """Handle `logging/setLevel`."""
+        if session := request.session:
+            session.log_level = request.params["level"]
         return {}
 
-    async def adopt(self, peer: ClientRequest, task: Task) -> None:
+    async def adopt(self, request: ClientRequest, task: Task) -> None:
         """Have the session that made a task told of its changes."""
-        if (session := peer.session) is None:
+        if (session := request.session) is None:
             return
         session.task_ids[task.id] = None
         if len(session.task_ids) > self.settings.max_tasks_per_caller:
@@ -132,15 +143,17 @@ class Streams:
         if len(session.listener.topics) < self.settings.subscription_max_topics:
             with contextlib.suppress(StoreError):
                 await self.events.connect()
-            _subscribe(peer, session, Event("task", task.id), task.id, load_call(task.request).caller)
+            _subscribe(request, session, Event("task", task.id), task.id, load_call(task.request).caller)
             session.listener.push(Event("task", task.id))
 
-    async def _accept(self, peer: ClientRequest, caller: Caller | None, listener: Listener) -> dict[str, Any]:
-        wanted, access = peer.params["notifications"], self.access
+    async def _accept(
+        self, request: ClientRequest, caller: Caller | None, listener: Listener
+    ) -> dict[str, Any]:
+        wanted, access = request.params["notifications"], self.access
         uris, task_ids = wanted.get("resourceSubscriptions") or [], wanted.get("taskIds") or []
         if not isinstance(task_ids, list) or not all(isinstance(task_id, str) for task_id in task_ids):
             raise MCPError(INVALID_PARAMS, "taskIds must be a list of strings.")
-        if task_ids and not peer.follows_tasks:
+        if task_ids and not request.follows_tasks:
             raise needs_tasks("Task notifications are for clients that follow tasks.")
         self._check_topics(len(uris) + len(task_ids))
         accepted: dict[str, Any] = {}
@@ -166,10 +179,12 @@ class Streams:
                 listener.push(topic)
         return accepted
 
-    async def _pump(self, peer: ClientRequest, listener: Listener, meta: Mapping[str, Any] | None) -> None:
+    async def _forward(
+        self, request: ClientRequest, listener: Listener, meta: Mapping[str, Any] | None
+    ) -> None:
         sent: dict[str, object] = {}
         while event := await listener.next():
-            if (session := peer.session) and session.expiries.get(event, math.inf) < time.time():
+            if (session := request.session) and session.expiries.get(event, math.inf) < time.time():
                 listener.discard(event)
                 del session.expiries[event]
                 continue
@@ -180,15 +195,15 @@ class Streams:
             elif event.kind == "resource":
                 method, params = "notifications/resources/updated", {"uri": name}
             else:
-                method = "notifications/tasks" if peer.modern else "notifications/tasks/status"
-                if (params := await self._task_news(peer, listener, event, sent)) is None:
+                method = "notifications/tasks" if request.modern else "notifications/tasks/status"
+                if (params := await self._task_change(request, listener, event, sent)) is None:
                     continue
             if meta:
                 params["_meta"] = {**params.get("_meta", {}), **meta}
-            await peer.notify(method, params or None)
+            await request.notify(method, params or None)
 
-    async def _task_news(
-        self, peer: ClientRequest, listener: Listener, event: Event, sent: dict[str, object]
+    async def _task_change(
+        self, request: ClientRequest, listener: Listener, event: Event, sent: dict[str, object]
     ) -> dict[str, Any] | None:
         try:
             task = await (await self.tasks.store()).get_task(event.key)
@@ -199,16 +214,16 @@ class Streams:
         if task is None or task.status in FINISHED:
             listener.discard(event)
             sent.pop(event.key, None)
-            if session := peer.session:
+            if session := request.session:
                 session.expiries.pop(event, None)
         else:
             # A 2025 client learns of the first state from the handle, which may not have left yet.
-            if sent.get(task.id, None if peer.modern else 0) == task.revision:
+            if sent.get(task.id, None if request.modern else 0) == task.revision:
                 return None
             sent[task.id] = task.revision
         if task is None:
             return None
-        return self.task_methods.detailed(task) if peer.modern else self.task_methods.for_2025(task)
+        return self.task_methods.detailed(task) if request.modern else self.task_methods.for_2025(task)
 
     def _check_topics(self, count: int) -> None:
         if count > (limit := self.settings.subscription_max_topics):
@@ -218,10 +233,12 @@ class Streams:
             raise MCPError(INVALID_PARAMS, problem)
 
 
-def _subscribe(peer: ClientRequest, session: Session, topic: Event, name: str, caller: Caller | None) -> None:
+def _subscribe(
+    request: ClientRequest, session: Session, topic: Event, name: str, caller: Caller | None
+) -> None:
     session.listener.add(topic, name)
     # On HTTP the stream ends with its token, and the client opens another with a new one.
-    if peer.exchange is None and caller is not None and caller.expires_at is not None:
+    if request.http is None and caller is not None and caller.expires_at is not None:
         session.expiries[topic] = caller.expires_at
 
 
@@ -231,10 +248,10 @@ def _drop(lifetime: asyncio.Timeout) -> None:
         lifetime.reschedule(0)
 
 
-def _session(peer: ClientRequest) -> Session:
-    if peer.session_key is None:
+def _session(request: ClientRequest) -> Session:
+    if request.session_key is None:
         problem = "Subscribing needs a session: use subscriptions/listen, or a server in era legacy."
         raise MCPError(METHOD_NOT_FOUND, problem)
-    if (session := peer.session) is None:
+    if (session := request.session) is None:
         raise MCPError(INVALID_REQUEST, "Send notifications/initialized first.")
     return session

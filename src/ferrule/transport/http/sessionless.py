@@ -1,15 +1,18 @@
 """Questions to a 2025 client that has no session.
 
-The question goes out on the event stream of the call. The client posts its answer to any replica, which
+Its `Mcp-Session-Id` is only a sealed copy of the capabilities that it declared, so any replica can read it.
+A question goes out on the event stream of the call. The client posts its answer to any replica, which
 passes it through the store to the one that waits.
 """
 
 import contextlib
 import hashlib
 import json
+import logging
 import re
 import secrets
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 import anyio
 from mcp.shared.exceptions import MCPError
@@ -17,33 +20,69 @@ from mcp_types import INTERNAL_ERROR
 
 from ferrule.caller import Caller, owner_of
 from ferrule.errors import StoreError, StoreUnavailable
-from ferrule.store import Event
+from ferrule.store import Event, Store
+from ferrule.store.events import EventBus
+from ferrule.store.sealing import BadSeal, Sealer
 from ferrule.transport.http.reply import Reply
 from ferrule.transport.http.responses import encode, unavailable
 
-if TYPE_CHECKING:
-    from ferrule.runtime import Runtime
+logger = logging.getLogger(__name__)
 
+_PURPOSE = "capabilities"
+_MAX_LENGTH = 1024
+# Only what questions depend on, which keeps the id short whatever the client sends.
+_KEPT = {"elicitation": ("form", "url"), "sampling": ("tools", "context"), "roots": ()}
 _SPACE = "questions"
 _ID = re.compile(r"ask-[A-Za-z0-9_-]{32}")
 _POLL_SECONDS = 5
 _CLEAN_UP_SECONDS = 2
 
 
-class Questions:
-    def __init__(self, runtime: "Runtime") -> None:
-        self._runtime = runtime
-        self._ttl = runtime.settings.answer_timeout_seconds + 60
+class SessionlessQuestions:
+    """Remembers what a client can be asked, asks it, and takes its answers."""
+
+    def __init__(
+        self, store: Callable[[], Awaitable[Store]], events: EventBus, sealer: Sealer, answer_timeout: float
+    ) -> None:
+        self._store = store
+        self._events = events
+        self._sealer = sealer
+        self._ttl = answer_timeout + 60
+
+    async def seal_capabilities(self, declared: object) -> str | None:
+        """The session id for these capabilities. None if the client cannot be asked anything."""
+        if not isinstance(declared, dict):
+            return None
+        kept: dict[str, Any] = {
+            name: {feature: {} for feature in features if declared[name].get(feature) is not None}
+            for name, features in _KEPT.items()
+            if isinstance(declared.get(name), dict)
+        }
+        try:
+            return await self._sealer.seal(_PURPOSE, kept, None) if kept else None
+        except StoreError as error:
+            logger.warning("A 2025 client cannot be asked questions, because the store failed: %s", error)
+            return None
+
+    async def open_capabilities(self, session_id: bytes) -> dict[str, Any] | None:
+        """The capabilities in a session id. None if it is not one of ours."""
+        if len(session_id) > _MAX_LENGTH or not session_id.isascii():
+            return None
+        try:
+            return dict(await self._sealer.unseal(_PURPOSE, session_id.decode()))
+        except (BadSeal, StoreError):
+            return None
 
     async def ask(
         self, reply: Reply, caller: Caller | None, method: str, params: dict[str, Any]
     ) -> dict[str, Any]:
+        """Send a request on the call's stream, and return the client's result or raise `MCPError`."""
         key = f"ask-{secrets.token_urlsafe(24)}"
         unanswered = record = _open_to(caller)
-        store = await self._runtime.store()
+        store = await self._store()
         try:
             await store.add(_SPACE, key, unanswered, self._ttl)
-            async with self._runtime.events.watch(Event("answer", key)) as changed:
+            async with self._events.watch(Event("answer", key)) as changed:
                 await reply.emit(encode({"jsonrpc": "2.0", "id": key, "method": method, "params": params}))
                 while record == unanswered:
                     # The replica that took the answer may have died before it could say so.
@@ -67,12 +106,12 @@ class Questions:
     async def answer(self, caller: Caller | None, response: dict[str, Any]) -> None:
         """Pass an answer on. One that is late, repeated or from another caller is dropped."""
         key = response.get("id")
-        if not self._runtime.asks or not isinstance(key, str) or not _ID.fullmatch(key):
+        if not isinstance(key, str) or not _ID.fullmatch(key):
             return
         try:
-            store = await self._runtime.store()
+            store = await self._store()
             if await store.swap(_SPACE, key, _open_to(caller), encode(response).decode(), self._ttl):
-                await self._runtime.events.publish(Event("answer", key))
+                await self._events.publish(Event("answer", key))
         except StoreError:
             raise unavailable("The store is unavailable. Send the answer again.", INTERNAL_ERROR) from None
 

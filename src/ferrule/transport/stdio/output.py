@@ -20,7 +20,7 @@ from ferrule.transport.stdio.pipes import Pipes
 logger = logging.getLogger("ferrule.stdio")
 
 
-class Outbox:
+class OutputStream:
     def __init__(self, pipes: Pipes) -> None:
         self._pipes = pipes
         self.questions: set[RequestId | None] = set()

@@ -1,0 +1,134 @@
+"""The ASGI layers that apply the guard's decisions."""
+
+import time
+
+import anyio
+from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
+from mcp.server.auth.provider import AccessToken
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ferrule.auth.guard import Guard
+from ferrule.auth.refusal import Refusal, unavailable
+from ferrule.caller import Caller, owner_of
+from ferrule.errors import StoreError
+from ferrule.protocol.http_state import HTTP_STATE, HttpState, current_caller
+from ferrule.protocol.inspector import RequestInspector
+from ferrule.protocol.methods import method_info
+
+
+class AuthLayers:
+    """Makes the layers for one replica."""
+
+    def __init__(self, guard: Guard, inspector: RequestInspector, *, has_sessions: bool) -> None:
+        self._guard = guard
+        self._inspector = inspector
+        self._has_sessions = has_sessions
+
+    def authenticate(self, app: ASGIApp) -> ASGIApp:
+        """The layer that checks the token. It runs before the body is read."""
+        if not self._guard.protects:
+            return app
+
+        async def layer(scope: Scope, receive: Receive, send: Send) -> None:
+            try:
+                caller = await self._guard.authenticate(_bearer_token(scope))
+            except Refusal as refusal:
+                return await self._refuse(refusal, scope, receive, send)
+            scope[HTTP_STATE].caller = caller
+            current_caller.set(caller)
+            if self._has_sessions:
+                scope["user"] = _session_owner(caller)
+            if scope["method"] == "GET" and caller and caller.expires_at is not None:
+                return await _serve_until(caller.expires_at, app, scope, receive, send)
+            return await app(scope, receive, send)
+
+        return layer
+
+    def authorize(self, app: ASGIApp) -> ASGIApp:
+        """The layer for the rate limit and scopes. It goes by the body, never by routing headers."""
+        guard = self._guard
+
+        async def layer(scope: Scope, receive: Receive, send: Send) -> None:
+            state: HttpState = scope[HTTP_STATE]
+            message = state.message
+            if message and "method" in message:
+                method, params = method_info(message["method"]), message.get("params") or {}
+                try:
+                    # Answers and cancellations are free, or a caller at the limit could not finish a call.
+                    if "id" in message:
+                        await guard.charge(state.caller, _client_address(scope))
+                    if guard.protects:
+                        needed = await self._inspector.required_scopes(method, params, state.caller)
+                        guard.require(needed, state.caller)
+                except StoreError:
+                    return await self._refuse(unavailable("The task"), scope, receive, send)
+                except Refusal as refusal:
+                    return await self._refuse(refusal, scope, receive, send)
+            return await app(scope, receive, send)
+
+        return layer
+
+    def protect(self, app: ASGIApp, scopes: frozenset[str]) -> ASGIApp:
+        """The token check, the rate limit and fixed scopes, for a route."""
+
+        async def layer(scope: Scope, receive: Receive, send: Send) -> None:
+            caller = scope[HTTP_STATE].caller
+            try:
+                await self._guard.charge(caller, _client_address(scope))
+                self._guard.require(scopes, caller)
+            except Refusal as refusal:
+                return await self._refuse(refusal, scope, receive, send)
+            return await app(scope, receive, send)
+
+        return self.authenticate(layer)
+
+    async def _refuse(self, refusal: Refusal, scope: Scope, receive: Receive, send: Send) -> None:
+        state: HttpState = scope[HTTP_STATE]
+        await self._guard.response(refusal, state.caller, state.message or {})(scope, receive, send)
+
+
+def _client_address(scope: Scope) -> str:
+    return str((scope.get("client") or [""])[0])
+
+
+def _bearer_token(scope: Scope) -> str | None:
+    headers = scope[HTTP_STATE].headers
+    if (value := headers.get(b"authorization")) is None:
+        return None
+    if (
+        len(headers) != len(scope["headers"])
+        and [name for name, _ in scope["headers"]].count(b"authorization") > 1
+    ):
+        raise Refusal(400, "The request has more than one Authorization header.", error="invalid_request")
+    scheme, _, token = value.decode("latin-1").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else None
+
+
+def _session_owner(caller: Caller | None) -> AuthenticatedUser | None:
+    """What the SDK compares to tie a session to whoever opened it."""
+    if caller is None:
+        return None
+    owner = AccessToken(token="", client_id=caller.client_id or "", scopes=[], subject=owner_of(caller))
+    return AuthenticatedUser(owner)
+
+
+async def _serve_until(expires_at: float, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """End a stream when its token expires. The app sees a disconnect, and the client a clean end."""
+    expired = unfinished = False
+
+    async def receive_in_time() -> Message:
+        nonlocal expired
+        if not expired:
+            with anyio.move_on_after(expires_at - time.time()):
+                return await receive()
+        expired = True
+        return {"type": "http.disconnect"}
+
+    async def send_and_note(message: Message) -> None:
+        nonlocal unfinished
+        unfinished = message["type"] == "http.response.start" or message.get("more_body", False)
+        await send(message)
+
+    await app(scope, receive_in_time, send_and_note)
+    if expired and unfinished:
+        await send({"type": "http.response.body"})
