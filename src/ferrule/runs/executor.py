@@ -172,6 +172,11 @@ class Executor:
             tool = await self.access.usable_tool(name, outer.caller)
         except MCPError as error:
             raise ToolError(error.message) if error.code == INVALID_PARAMS else error from None
+        if tool.once_per is not None or tool.concurrency is not None:
+            problem = "once_per and concurrency hold only for a call of its own"
+            raise DefinitionError(
+                f"ctx.call_tool({name!r})", problem, "Share a function between the two tools"
+            )
         if tool.task == "required" and outer.task_id is None:
             if not outer.may_detach:
                 raise ToolError(f"The tool {name!r} runs only as a task.")

@@ -52,6 +52,8 @@ class Record(NamedTuple):
     """The handler gave up waiting for it, and went on."""
     uncommitted: bool = False
     """It left a transaction open, so this only holds its place. A revision has its value."""
+    pending: bool = False
+    """It has failed and will be tried again, so this only says what it is. It has no place in the order."""
 
     def entry(self, *, revision: bool = False) -> dict[str, str]:
         """The journal entry. The first value under a key stays, so a later one goes in as a `revision`."""
@@ -108,6 +110,22 @@ def read_records(journal: Mapping[str, str]) -> list[Record]:
             }
         records.append(Record(key, **fields))
     return sorted(records, key=lambda record: record.order)
+
+
+def pending_key(step: str, retries: int) -> str:
+    """The journal key under which a step that will be tried again is described."""
+    return note_key(step, f"{retries}:pending")
+
+
+def read_pending(run: Run, order: int) -> list[Record]:
+    """The steps that are between two attempts."""
+    suffix = pending_key("", run.retries).removeprefix(_NOTE)
+    keys = {key: key.removeprefix(_NOTE).removesuffix(suffix) for key in run.journal if key.endswith(suffix)}
+    return [
+        Record(step, **json.loads(run.journal[key]))._replace(order=order)
+        for key, step in keys.items()
+        if step not in run.journal
+    ]
 
 
 def digest(*parts: Any) -> str:

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 from ferrule.errors import ToolError
 from ferrule.runs import format_1
 from ferrule.runs.clock import wait_until_set
-from ferrule.runs.journal import Record, Run, read_records, step_key
+from ferrule.runs.journal import Record, Run, read_pending, read_records, step_key
 from ferrule.runs.step_identity import StepIdentity, identity_of
 
 ORDER_SECONDS = 1.0
@@ -73,9 +73,10 @@ class Replay:
         self.abandoned = False
         self._observer = observer
         self._journal = run.journal
+        self._unreturned = OrderedDict((record.key, record) for record in records)
+        records += read_pending(run, self.next_order)
         self._ignored = {label for record in records for label in record.changed}
         self._unclaimed = OrderedDict((record.key, record) for record in records)
-        self._unreturned = self._unclaimed.copy()
         self._by_turn: dict[tuple[str, int], Record] = {}
         self._by_fingerprint: dict[tuple[str, str], deque[tuple[int, Record]]] = {}
         for record in records:
@@ -114,6 +115,8 @@ class Replay:
             key = record.key
             self._unclaimed.pop(key, None)
             self._changed.set()
+            if record.pending:
+                seed, record = key, None
         while record is None and key in self._journal:
             key = step_key(alike, turn := turn + 1)
         if self._failed and (earlier := self._failed.pop(self._same_call(identity), None)):
@@ -250,7 +253,7 @@ class Replay:
             first = self._waiters[0]
             if first.place is not None and first.place.record is not None:
                 await self._release_record(first)
-            elif self._verified or self.position > min(first.order, self.next_order - 1):
+            elif self._verified or not self._unclaimed or (not first.place and self.position > first.order):
                 self._release()
                 while first.place and self._waiters:
                     self._release()

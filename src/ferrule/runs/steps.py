@@ -19,7 +19,7 @@ from ferrule.errors import DefinitionError, ToolError
 from ferrule.runs import format_1, step_values
 from ferrule.runs.attempt import Attempt, current_step
 from ferrule.runs.dependencies import Dependencies
-from ferrule.runs.journal import Record, digest
+from ferrule.runs.journal import Record, digest, pending_key
 from ferrule.runs.outcomes import Crash, Stop
 from ferrule.runs.replay import Place, Replay
 from ferrule.runs.step_identity import StepIdentity
@@ -215,6 +215,9 @@ class StepRunner:
             value = await (call() if step.schedule is None else step.schedule.call(call))
         except TryAgain:
             step.in_thread = False
+            if (key := pending_key(step.place.key, attempt.run.retries)) not in attempt.run.journal:
+                [text] = _record_of(step, pending=True).entry().values()
+                await attempt.write({key: text})
             return
         except (Exception, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError):
@@ -272,22 +275,8 @@ class StepRunner:
 
     def _end(self, step: _Step, **ending: Any) -> dict[str, str]:
         """Give the step its record and its place in the order, and return the journal entry."""
-        attempt, place = step.attempt, step.place
-        identity, earlier = place.identity, place.record
-        record = step.record = Record(
-            place.key,
-            identity.name,
-            step.replay.next_order if earlier is None else earlier.order,
-            identity.arguments,
-            identity.changed_variables(),
-            identity.fingerprint,
-            step.in_handler,
-            alone=step.steps_before == attempt.steps_started,
-            lead_time=round(step.lead_time, 2),
-            seconds=round(attempt.loop.time() - step.started_at, 3),
-            ended_at=round(time.time(), 3),
-            **ending,
-        )
+        place, earlier = step.place, step.place.record
+        record = step.record = _record_of(step, **ending)
         step.replay.add(place, record)
         return record.entry(revision=earlier is not None and earlier.error is None)
 
@@ -298,6 +287,24 @@ def size_of(data: Any) -> int:
         return len(to_json(data))
     except ValueError:  # Half a surrogate pair, which a record keeps as it is.
         return len(clean_text(repr(data)).encode())
+
+
+def _record_of(step: _Step, **ending: Any) -> Record:
+    attempt, identity, earlier = step.attempt, step.place.identity, step.place.record
+    return Record(
+        step.place.key,
+        identity.name,
+        step.replay.next_order if earlier is None else earlier.order,
+        identity.arguments,
+        identity.changed_variables(),
+        identity.fingerprint,
+        step.in_handler,
+        alone=step.steps_before == attempt.steps_started,
+        lead_time=round(step.lead_time, 2),
+        seconds=round(attempt.loop.time() - step.started_at, 3),
+        ended_at=round(time.time(), 3),
+        **ending,
+    )
 
 
 def _own_dependencies(call: functools.partial[Any]) -> Handler | None:

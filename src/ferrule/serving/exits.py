@@ -1,5 +1,6 @@
-"""Handles the signals that stop a process, and forces its exit when something is stuck."""
+"""What ends a process: a signal, or a deadline when something is stuck, but never a handler."""
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -10,6 +11,9 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
+from typing import TypeVar
+
+T = TypeVar("T")
 
 logger = logging.getLogger("ferrule.serving")
 
@@ -87,3 +91,16 @@ def _exit(status: int, reason: str) -> None:
         writer.start()
         writer.join(_LOG_SECONDS)
     os._exit(status)
+
+
+def run_past_exits(run: Callable[[asyncio.Future[T]], T], main: asyncio.Future[T]) -> T:
+    """Run an event loop until `main` is done, even if another task calls `sys.exit`.
+
+    asyncio stops the loop for that, after it has passed the exception on to whatever awaits the task.
+    """
+    while True:
+        try:
+            return run(main)
+        except (SystemExit, KeyboardInterrupt):
+            if main.done():
+                return main.result()

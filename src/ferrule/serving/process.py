@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ferrule.serving.exits import Deadline, abandon_threads_at_exit, on_signals
+from ferrule.serving.exits import Deadline, abandon_threads_at_exit, on_signals, run_past_exits
 
 if TYPE_CHECKING:
     import socket
@@ -47,7 +47,8 @@ class ServerProcess:
             runner = asyncio.Runner(loop_factory=loop_factory)
             try:
                 with contextlib.suppress(asyncio.CancelledError):
-                    runner.run(self._serve())
+                    loop = runner.get_loop()
+                    run_past_exits(loop.run_until_complete, loop.create_task(self._serve()))
                 status = 0
             finally:
                 self._stopping = True

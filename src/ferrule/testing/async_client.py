@@ -17,6 +17,7 @@ from ferrule.client.connection import VERSIONS, Connection, Era, Json
 from ferrule.client.in_process import InProcessServer
 from ferrule.runs.clock import Duration, seconds_of
 from ferrule.runs.signals import channel_of
+from ferrule.runs.tasks.service import TaskService
 from ferrule.settings import Auth, SettingsOptions
 from ferrule.store import FINISHED
 from ferrule.testing.answers import POLL_SECONDS, ScriptedCall
@@ -129,7 +130,7 @@ class AsyncClient:
             call.reply.raw = await call.start()
         if call.task is None:
             raise AssertionError(f"{tool} did not become a task. It gave {call.reply!r}.")
-        return AsyncTask(call.task.taskId, call, self._bounded, self._clock)
+        return AsyncTask(call.task.taskId, call, self._bounded, self._clock, self._server.runtime.tasks)
 
     async def signal(self, name: str, value: Any = None, *, key: str | None = None) -> None:
         """Send a signal, as `app.signal` does, and return once the tasks that it wakes have gone on."""
@@ -259,8 +260,10 @@ class AsyncTask:
         call: ScriptedCall,
         bounded: Callable[[str], AbstractAsyncContextManager[None]],
         clock: SkippingClock,
+        tasks: TaskService,
     ) -> None:
         self._clock = clock
+        self._tasks = tasks
         self.id = task_id
         self._bounded = bounded
         self._call = call
@@ -287,6 +290,12 @@ class AsyncTask:
         self._call.add_answers(answers)
         async with self._bounded("the task's result"), self._clock.skipping_for(lambda: self.id):
             return await self._call.task_reply()
+
+    async def retry(self) -> None:
+        """Go on from the step that failed, as `ferrule tasks retry` does."""
+        __tracebackhide__ = True
+        if await self._tasks.retry(self.id) is None:
+            raise AssertionError("The task has not failed, so it cannot be retried.")
 
     async def cancel(self) -> None:
         """Cancel the task."""

@@ -1,5 +1,6 @@
 """The test client for ordinary tests: the async one, on an event loop in a thread."""
 
+import asyncio
 import contextlib
 import copy
 import functools
@@ -12,6 +13,7 @@ from ferrule.app import App
 from ferrule.caller import Caller
 from ferrule.client.connection import Era, Json
 from ferrule.runs.clock import Duration
+from ferrule.serving.exits import run_past_exits
 from ferrule.settings import SettingsOptions
 from ferrule.testing.async_client import AsyncClient, AsyncTask, Overrides
 from ferrule.testing.reply import Reply
@@ -160,10 +162,25 @@ class Task:
         __tracebackhide__ = True
         return self._loop.run(self._async.result, answers=answers)
 
+    def retry(self) -> None:
+        """Go on from the step that failed, as `ferrule tasks retry` does."""
+        __tracebackhide__ = True
+        self._loop.run(self._async.retry)
+
     def cancel(self) -> None:
         """Cancel the task."""
         __tracebackhide__ = True
         self._loop.run(self._async.cancel)
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    """A loop that, like the server's, outlasts a `sys.exit` in a handler's branch."""
+    loop = asyncio.new_event_loop()
+    run = loop.run_until_complete
+    vars(loop)["run_until_complete"] = lambda main: run_past_exits(
+        run, asyncio.ensure_future(main, loop=loop)
+    )
+    return loop
 
 
 class _LoopThread:
@@ -173,7 +190,9 @@ class _LoopThread:
 
     def start(self, client: AsyncClient) -> None:
         with contextlib.ExitStack() as stack:
-            portal = stack.enter_context(start_blocking_portal(name="ferrule-testing"))
+            portal = stack.enter_context(
+                start_blocking_portal(backend_options={"loop_factory": _new_loop}, name="ferrule-testing")
+            )
             stack.enter_context(portal.wrap_async_context_manager(client))
             self._portal, self._stack = portal, stack.pop_all()
 

@@ -1,0 +1,260 @@
+"""Calls that repeat another: by `once_per`, by a client's key, or as a plain retry."""
+
+import asyncio
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
+import pytest
+from pydantic import BaseModel
+
+from ferrule import App, Caller, Context, Declined, DefinitionError, ToolError
+from ferrule.testing import Client
+from tests.support.wire import LEGACY, MODERN, TASKS, eventually, text
+
+
+class Reason(BaseModel):
+    why: str
+
+
+@pytest.fixture
+def app():
+    return App("once")
+
+
+@pytest.fixture
+def done():
+    return []
+
+
+MODES = {
+    "rounds": ({}, {}),
+    "open": ({}, {"era": "legacy"}),
+    "task": ({"durable": True}, {}),
+    "task 2025": ({"durable": True}, {"era": "legacy"}),
+    "awaited": ({"durable": True}, {"tasks": False}),
+    "awaited 2025": ({"durable": True}, {"tasks": False, "era": "legacy"}),
+}
+
+
+@pytest.fixture(params=MODES)
+def desk(request, app, done):
+    """A client of a refund tool whose mail fails while `down` has an item."""
+    declared, connected = MODES[request.param]
+    down = []
+
+    def mail():
+        if down:
+            raise ConnectionError("503")
+        done.append("mail")
+
+    @app.tool(once_per=["order"], **declared)
+    async def refund(order: str, ctx: Context, amount: int = 10) -> str:
+        if amount > 100:
+            raise ToolError("Too much")
+        if not await ctx.confirm("Refund?"):
+            return "Kept"
+        await ctx.step("pay", done.append, f"pay {order} {amount}")
+        await ctx.step("mail", mail)
+        return f"Refunded to {ctx.caller.subject}"
+
+    with Client(app, caller=Caller("ann"), replicas=2, **connected) as client:
+        client.down = down
+        yield client
+
+
+def test_a_repeat_gets_the_outcome_and_other_arguments_are_refused(desk, done):
+    assert desk.call("refund", {"order": "A"}, answers=[True]).text == "Refunded to ann"
+    assert desk.call("refund", {"order": "A", "amount": "10"}).text == "Refunded to ann"
+    refused = desk.call("refund", {"order": "A", "amount": 11})
+    assert refused.is_error
+    assert "this order and other arguments" in refused.text
+    assert done == ["pay A 10", "mail"]
+    assert (
+        desk.as_caller(Caller("bob")).call("refund", {"order": "A"}, answers=[True]).text == "Refunded to bob"
+    )
+    assert desk.call("refund", {"order": "B"}, answers=[True]).text == "Refunded to ann"
+    assert done.count("mail") == 3
+
+
+def test_a_declined_call_frees_its_key_and_so_does_one_that_failed_before_any_step(desk, done):
+    assert desk.call("refund", {"order": "A", "amount": 500}).text == "Too much"
+    for amount in (10, 10, 20):
+        assert desk.call("refund", {"order": "A", "amount": amount}, answers=[False]).text == "Kept"
+    assert desk.call("refund", {"order": "A", "amount": 20}, answers=[True]).text == "Refunded to ann"
+    assert done == ["pay A 20", "mail"]
+
+
+def test_a_failed_call_goes_on_from_its_records(desk, done):
+    desk.down.append(True)
+    assert desk.call("refund", {"order": "A"}, answers=[True]).is_error
+    assert "other arguments" in desk.call("refund", {"order": "A", "amount": 5}).text
+    desk.down.clear()
+    assert desk.call("refund", {"order": "A"}).text == "Refunded to ann"
+    assert done == ["pay A 10", "mail"]
+
+
+def test_a_crash_repeats_no_step(desk, done):
+    assert desk.call("refund", {"order": "A"}, answers=[True], crash_after="pay").text == "Refunded to ann"
+    assert done == ["pay A 10", "mail"]
+
+
+@pytest.mark.parametrize("durable", [False, True])
+def test_a_no_never_makes_a_payment_happen_twice(app, done, durable):
+    @app.tool(once_per="order", durable=durable)
+    async def pay_first(order: str, ctx: Context) -> bool:
+        await ctx.step("pay", done.append, "first")
+        return await ctx.confirm("Send a receipt?")
+
+    @app.tool(once_per="order", durable=durable)
+    async def pay_anyway(order: str, ctx: Context) -> bool:
+        wrapped = await ctx.confirm("Gift wrap?")
+        await ctx.step("pay", done.append, "anyway")
+        return wrapped
+
+    @app.tool(once_per="order", durable=durable)
+    async def undo(order: str, ctx: Context) -> str:
+        await ctx.step("hold", done.append, "hold")
+        try:
+            return (await ctx.ask(Reason, "Why?")).why
+        except ToolError:
+            await ctx.step("release", done.append, "release")
+            raise
+
+    with Client(app) as client:
+        for tool in ("pay_first", "pay_anyway"):
+            values = [client.call(tool, {"order": "A"}, answers=[answer]).value for answer in (False, True)]
+            assert values == [False, tool == "pay_first"]
+        assert client.call("undo", {"order": "A"}, answers=[Declined]).is_error
+        assert client.call("undo", {"order": "A"}, answers=[{"why": "late"}]).value == "late"
+    assert done == ["first", "anyway", "hold", "release", "hold"]
+
+
+@pytest.mark.parametrize("durable", [False, True])
+def test_an_outcome_is_kept_for_the_retention(app, done, durable):
+    @app.tool(once_per=[], durable=durable)
+    def report() -> int:
+        done.append(None)
+        return len(done)
+
+    with Client(app, task_retention_seconds=0.5) as client:
+        assert client.call("report").value == 1
+        eventually(lambda: client.call("report").value == 2)
+
+
+@pytest.mark.parametrize("version", [MODERN, LEGACY])
+@pytest.mark.parametrize("durable", [False, True])
+def test_racing_calls_on_two_replicas_are_one(app, done, serve, connect, version, durable):
+    @app.tool(durable=durable)
+    def pay(order: str) -> str:
+        done.append(order)
+        time.sleep(0.2)
+        return f"payment {len(done)}"
+
+    urls = [serve(app), serve(app)]
+
+    def call(number, order="A"):
+        wire = connect(urls[number % 2], version=version)
+        if version == LEGACY:
+            wire.initialize()
+        params = {"name": "pay", "arguments": {"order": order}}
+        if number % 3:
+            return text(
+                wire.result("tools/call", params, {"Idempotency-Key": '"k-1"' if number % 2 else "k-1"})
+            )
+        return text(wire.result("tools/call", {**params, "_meta": {"ferrule/idempotencyKey": "k-1"}}))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(call, range(8))) == {"payment 1"}
+    assert "this idempotency key and other arguments" in call(1, "B")
+    assert done == ["A"]
+    error = connect(urls[0]).error("tools/call", {"name": "pay", "_meta": {"ferrule/idempotencyKey": ["x"]}})
+    assert error["code"] == -32602
+
+
+def test_a_client_with_no_tasks_joins_the_task_of_one_that_has(app, done, serve, connect):
+    go = threading.Event()
+
+    @app.tool(task="optional", once_per=["order"])
+    def pay(order: str) -> int:
+        done.append(go.wait(30))
+        return 7
+
+    url = serve(app, task_wait_seconds=0.01)
+    ids = {connect(url, capabilities=TASKS).call("pay", order="A")["taskId"] for _ in range(2)}
+    threading.Timer(0.2, go.set).start()
+    assert connect(url).call("pay", order="A")["structuredContent"] == 7
+    assert len(ids) == len(done) == 1
+
+
+@pytest.mark.parametrize("version", [MODERN, LEGACY])
+@pytest.mark.parametrize("options", [{"durable": True}, {"once_per": ["order"]}], ids=["retry", "once_per"])
+@pytest.mark.parametrize("ended", [False, True])
+def test_a_client_that_gave_up_and_calls_again_joins_its_first_call(
+    app, done, serve, connect, version, options, ended
+):
+    go = threading.Event()
+
+    @app.tool(**options)
+    async def pay(order: str, ctx: Context) -> str:
+        done.append("began")
+        while not go.is_set():
+            await asyncio.sleep(0.01)
+        await ctx.progress(1)
+        done.append("paid")
+        return "paid"
+
+    wire = connect(serve(app), version=version)
+    if version == LEGACY:
+        wire.initialize()
+    patient, wire.http.timeout = wire.http.timeout, httpx2.Timeout(0.5)
+    with pytest.raises(httpx2.TimeoutException):
+        wire.call("pay", order="A")
+    wire.http.timeout = patient
+    eventually(lambda: done)
+    time.sleep(0.1)
+    if ended:
+        go.set()
+        eventually(lambda: "paid" in done)
+        time.sleep(0.1)
+    threading.Timer(0.2, go.set).start()
+    assert text(wire.call("pay", order="A")) == "paid"
+    assert done == ["began", "paid"]
+    # The caller has had that result, so with no key the next call is a new one.
+    wire.call("pay", order="A")
+    assert done.count("paid") == (2 if "durable" in options else 1)
+
+
+def test_a_tool_has_its_own_wait_and_a_call_after_the_handle_is_a_new_one(app):
+    @app.tool(durable=True, task_wait_seconds=0)
+    async def slow() -> None:
+        await asyncio.Event().wait()
+
+    with Client(app, tasks=False, shutdown_grace_seconds=0.1) as client:
+        assert len({client.call("slow").raw["structuredContent"]["task_id"] for _ in range(2)}) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "fix"),
+    [({"once_per": ["ordr"]}, "its arguments: order"), ({"concurrency": 2}, "durable=True")],
+)
+def test_bad_options_are_refused(app, options, fix):
+    def pay(order: str) -> None: ...
+
+    with pytest.raises(DefinitionError, match=fix):
+        app.tool(**options)(pay)
+
+
+def test_another_tool_cannot_go_around_a_key(app, done):
+    @app.tool(once_per=[])
+    def pay() -> None:
+        done.append(None)
+
+    @app.tool
+    async def outer(ctx: Context) -> None:
+        await ctx.call_tool("pay")
+
+    with Client(app) as client:
+        assert client.call("outer").is_error
+    assert not done
