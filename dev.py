@@ -3,6 +3,7 @@
 python dev.py serve [ferrule run options]
 python dev.py test [pytest options]
 python dev.py lint
+python dev.py lowest [pytest options]
 """
 
 import hashlib
@@ -17,6 +18,26 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 NODE = ROOT / "tests" / "node"
+# A later -n among the options wins. Each worker starts servers and browsers, so more do not help.
+PARALLEL = ["-n", "auto", "--maxprocesses", "8"] if (os.cpu_count() or 1) > 1 else []
+# Between them, these reach every direct dependency.
+LOWEST_TESTS = """
+    tests/auth/test_tokens.py
+    tests/catalog/test_declaring.py
+    tests/catalog/test_schemas.py
+    tests/cli/test_calling.py
+    tests/cli/test_checking.py
+    tests/cli/test_mistakes.py
+    tests/cli/test_reloading.py
+    tests/serving/test_header_limits.py
+    tests/serving/test_shutdown.py
+    tests/settings/test_loading.py
+    tests/store/test_postgres_contract.py
+    tests/store/test_url.py
+    tests/test_telemetry.py
+    tests/testing
+    tests/transport/http/test_sessions.py
+"""
 
 
 def say(text):
@@ -103,9 +124,32 @@ def serve(options):
 def test(options):
     install(dev=True)
     install_node_packages()
-    # A later -n among the options wins. Each worker starts servers and browsers, so more do not help.
-    parallel = ["-n", "auto", "--maxprocesses", "8"] if (os.cpu_count() or 1) > 1 else []
-    become("-m", "pytest", *parallel, *options)
+    become("-m", "pytest", *PARALLEL, *options)
+
+
+def lowest(options):
+    """Test in a second environment, with each direct dependency at the floor that pyproject.toml gives it."""
+    import tomllib
+
+    install(dev=True)
+    project, folder = ROOT / "pyproject.toml", VENV / "lowest"
+    python, stamp = folder / PYTHON.relative_to(VENV), folder / "installed"
+    if not is_current(stamp, project):
+        declared = tomllib.loads(project.read_text(encoding="utf-8"))
+        extras = declared["project"]["optional-dependencies"]
+        direct = sum(extras.values(), declared["project"]["dependencies"])
+        if unbounded := [each for each in direct if ">=" not in each.partition(";")[0]]:
+            sys.exit(f"dev.py: give {unbounded[0]} a floor in pyproject.toml.")
+        # Exact pins, so that a floor which cannot be installed fails, where a resolver would go higher.
+        floors = [each.replace(">=", "==", 1) for each in direct]
+        say("installing the lowest versions")
+        require("make an environment", sys.executable, "-m", "venv", "--clear", "--without-pip", folder)
+        pip = (PYTHON, "-m", "pip", "--python", python, "install", "-q", "--disable-pip-version-check")
+        require(
+            "install the lowest versions", *pip, "-e", ".", *floors, *declared["dependency-groups"]["dev"]
+        )
+        stamp.write_text(fingerprint(project))
+    sys.exit(run(python, "-m", "pytest", *(options or [*PARALLEL, *LOWEST_TESTS.split()])))
 
 
 def lint(options):
@@ -119,7 +163,7 @@ def lint(options):
 def main(name="", *options):
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"dev.py: Ferrule needs Python 3.11 or later, and this is {sys.version.split()[0]}.")
-    commands = {"serve": serve, "test": test, "lint": lint}
+    commands = {"serve": serve, "test": test, "lint": lint, "lowest": lowest}
     if name not in commands:
         print(__doc__)
         sys.exit(0 if name in ("-h", "--help") else 2)

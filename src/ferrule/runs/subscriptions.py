@@ -25,14 +25,17 @@ class Listener:
         self._closed = False
 
     def add(self, topic: Event, name: str) -> None:
+        """Receive a topic's events."""
         self.topics[topic] = name
         self._events.add(topic, self.push)
 
     def discard(self, topic: Event) -> None:
+        """Undo `add`."""
         self.topics.pop(topic, None)
         self._events.discard(topic, self.push)
 
     def push(self, event: Event) -> None:
+        """Queue an event, or drop the subscriber if it has stopped reading."""
         if self._closed:
             return
         if not self._pending:
@@ -59,6 +62,7 @@ class Listener:
         return None
 
     def close(self) -> None:
+        """Receive no more, and end a `next` that waits."""
         self._closed = True
         self._pending.clear()
         for topic in self.topics:
