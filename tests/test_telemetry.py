@@ -1,4 +1,5 @@
 import pytest
+from opentelemetry import baggage
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
@@ -7,7 +8,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from ferrule import App, Context
 from tests.support.rounds import YES, ended, retry
-from tests.support.wire import ASKABLE, TASKS, eventually
+from tests.support.wire import ASKABLE, TASKS, eventually, text
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 
@@ -82,3 +83,25 @@ def test_metrics_count_calls_errors_the_queue_and_streams(app, serve, connect, r
         next(stream)
         assert [point.value for point in points("ferrule.streams.open")] == [1]
     eventually(lambda: [point.value for point in points("ferrule.tasks.queued")] == [1])
+
+
+@pytest.mark.parametrize("parent", [{}, {"traceparent": f"00-{TRACE}-{PARENT}-01"}])
+def test_the_clients_baggage_is_current_in_a_handler_and_in_its_task(app, serve, connect, parent):
+    app.tool(lambda: str(baggage.get_baggage("tenant")), name="tenant", task="optional")
+    url, params = serve(app), {"name": "tenant", "_meta": {"baggage": "tenant=acme", **parent}}
+    inline, follower = connect(url), connect(url, capabilities=TASKS)
+    assert text(inline.result("tools/call", params)) == "acme"
+    assert text(inline.call("tenant")) == "None"
+    assert text(ended(follower, follower.result("tools/call", params)["taskId"])["result"]) == "acme"
+
+
+@pytest.mark.parametrize("era", ["auto", "legacy"])
+def test_a_handshake_is_recorded_under_the_version_that_it_agreed(app, serve, connect, spans, era):
+    params = {
+        "protocolVersion": "2025-06-18",
+        "capabilities": {},
+        "clientInfo": {"name": "a", "version": "1"},
+    }
+    connect(serve(app, protocol_era=era), version="2025-03-26").result("initialize", params)
+    [span] = spans.get_finished_spans()
+    assert (span.name, span.attributes["mcp.protocol.version"]) == ("initialize", "2025-06-18")

@@ -169,7 +169,8 @@ def test_a_listen_stream_carries_changes_and_ends_with_the_input(start):
     assert acknowledged["method"] == "notifications/subscriptions/acknowledged"
     heard = [server.ask(call(1, "touch")), server.read()]
     assert "notifications/resources/updated" in [message.get("method") for message in heard]
-    [last] = server.finish()
+    cancelled, last = server.finish()
+    assert (cancelled["method"], cancelled["params"]["requestId"]) == ("notifications/cancelled", last["id"])
     assert (last["id"], last["result"]["resultType"]) == ("s", "complete")
 
 

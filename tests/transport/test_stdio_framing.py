@@ -35,7 +35,7 @@ def test_messages_come_out_as_they_went_in_however_the_stream_is_cut(sent, size)
 def test_no_bytes_spoil_the_next_line(junk, size):
     *refusals, last = read(junk + b"\n" + PING, limit=len(PING), size=size)
     assert last.id == 7
-    assert all(refusal.reply().model_dump_json() for refusal in refusals)
+    assert all(isinstance(refusal, list) or refusal.reply().model_dump_json() for refusal in refusals)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,6 @@ def test_no_bytes_spoil_the_next_line(junk, size):
             1,
             "recursion",
         ),
-        (b"[]", -32600, None, "Batches"),
         (b"3", -32600, None, "object"),
         (b'{"jsonrpc":"2.0","id":1}', -32600, 1, "method"),
         (b'{"id":"a","method":"m"}', -32600, "a", "jsonrpc"),

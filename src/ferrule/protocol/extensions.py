@@ -1,7 +1,11 @@
 """Serves extensions that were written for the SDK."""
 
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+import functools
+import inspect
+import typing
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from mcp import MCPError
@@ -9,6 +13,7 @@ from mcp.server import apply_extensions
 from mcp.server.context import CallNext
 from mcp.server.extension import Extension, ResourceProvider
 from mcp.server.lowlevel import Server
+from mcp.server.mcpserver import Context
 from pydantic import ValidationError
 
 from ferrule.catalog import Module
@@ -20,6 +25,8 @@ from ferrule.protocol.methods import method_info
 from ferrule.protocol.request import ClientRequest, SdkContext
 from ferrule.runs import faults
 
+_current_request = ContextVar[SdkContext]("ferrule.sdk_request")
+
 
 def declare_tools(module: Module, extensions: Sequence[Extension]) -> None:
     """Put the extensions' tools in the catalogue, where they get the checks that any tool does."""
@@ -30,7 +37,7 @@ def declare_tools(module: Module, extensions: Sequence[Extension]) -> None:
         for tool in extension.tools():
             # Here the return annotation alone decides whether a result is structured.
             options: Any = {key: value for key, value in tool.kwargs.items() if key != "structured_output"}
-            module.tool(tool.fn, meta=tool.meta, **options)
+            module.tool(_with_sdk_context(tool.fn), meta=tool.meta, **options)
 
 
 def install(
@@ -58,6 +65,7 @@ def install(
         """An extension may answer in place of our handler, so scopes are checked before it runs."""
         request = ClientRequest(ctx, {})
         current_caller.set(request.caller)
+        _current_request.set(ctx)
         for entry in inspector.entries(method_info(ctx.method), request.params, request.caller):
             inspector.access.authorize(entry, request.caller)
         try:
@@ -77,3 +85,27 @@ async def running(server: Server[Any]) -> AsyncIterator[None]:
     async with server.lifespan(server) as state:
         server.lifespan = lambda _: contextlib.nullcontext(state)
         yield
+
+
+def _with_sdk_context(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """The function with its parameters for the SDK's `Context` hidden, and supplied at each call."""
+    hints = typing.get_type_hints(fn) if inspect.isroutine(fn) else {}
+    names = [name for name, hint in hints.items() if any(map(_is_context, (hint, *typing.get_args(hint))))]
+    if not names:
+        return fn
+
+    def call(**arguments: Any) -> Any:
+        return fn(**arguments, **dict.fromkeys(names, Context(request_context=_current_request.get())))
+
+    async def call_async(**arguments: Any) -> Any:
+        return await call(**arguments)
+
+    wrapper: Any = functools.wraps(fn)(call_async if inspect.iscoroutinefunction(fn) else call)
+    signature = inspect.signature(fn)
+    kept = [parameter for name, parameter in signature.parameters.items() if name not in names]
+    wrapper.__signature__ = signature.replace(parameters=kept)
+    return typing.cast("Callable[..., Any]", wrapper)
+
+
+def _is_context(hint: object) -> bool:
+    return isinstance(hint, type) and issubclass(hint, Context)

@@ -18,6 +18,7 @@ from starlette.datastructures import Headers
 
 from ferrule.caller import Caller
 from ferrule.errors import ToolError
+from ferrule.protocol import revisions
 from ferrule.protocol.http_state import HTTP_STATE, HttpState, current_caller
 from ferrule.runs.call import ClientInfo, Trace
 from ferrule.runs.context import LogLevel
@@ -132,16 +133,19 @@ class ClientRequest:
     @property
     def answerable(self) -> Mapping[str, Any]:
         """The capabilities that a question can use during this request."""
-        if self.modern or (state := self.http) is None:
+        if self.modern:
             return self.capabilities
-        reachable = state.streams and (state.ask or self.context.session.can_send_request)
-        return self.capabilities if reachable else {}
+        state = self.http
+        if state and not (state.streams and (state.ask or self.context.session.can_send_request)):
+            return {}
+        return revisions.usable_capabilities(self.version, self.capabilities)
 
     async def progress(self, done: float, total: float | None, message: str | None) -> None:
         """Report progress, if the client asked for it."""
         # Progress must increase, and a handler that runs again after a question reports from its start.
         if done > self._progress:
             self._progress = done
+            message = message if revisions.has_progress_messages(self.version) else None
             await self.context.session.report_progress(done, total, message)
         # With no listener nothing above yields, and a loop that only reports could not be cancelled.
         await asyncio.sleep(0)
@@ -170,6 +174,8 @@ class ClientRequest:
         method, params = question["method"], dict(question.get("params") or {})
         if params.get("mode") == "url":
             params.setdefault("elicitationId", secrets.token_hex(16))
+        if self.version in revisions.OLDER:
+            params = revisions.question_for(self.version, params)
         if meta:
             params["_meta"] = {**params.get("_meta", {}), **meta}
         state = self.http

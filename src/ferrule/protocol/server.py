@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from ferrule.caller import Caller
 from ferrule.errors import StoreError
+from ferrule.protocol import revisions
 from ferrule.protocol.calls import Calls
 from ferrule.protocol.http_state import current_caller
 from ferrule.protocol.inspector import RequestInspector
@@ -106,7 +107,7 @@ def register(
     )
 
     async def around_requests(ctx: SdkContext, call_next: CallNext) -> Any:
-        """Before: identify a caller on stdio, and wait for loaders. After: add what the SDK would strip."""
+        """Before: identify a caller on stdio, and wait for loaders. After: fit the result to its revision."""
         if ctx.request_id is None:
             return await call_next(ctx)
         method = method_info(ctx.method)
@@ -120,6 +121,9 @@ def register(
             result["capabilities"] = lists.capabilities(modern=False, notified=notified)
         elif method.target == "tool" and (task := result.get("_meta", {}).get(_CREATED)):
             return {"task": task}
+        version = result["protocolVersion"] if method.handshake else ctx.protocol_version
+        if version in revisions.OLDER and ctx.method in METHODS:
+            return revisions.result_for(version, result)
         return result
 
     server.middleware[:] = [around_requests]

@@ -1,20 +1,14 @@
 import httpx2
 import pytest
 
-from ferrule.transport.http import reply
 from tests.support.http import Desk
 from tests.support.wire import LEGACY, MODERN
 
 
-@pytest.fixture(autouse=True)
-def _patient(monkeypatch):
-    """A busy machine must not turn a quick call into a stream."""
-    monkeypatch.setattr(reply, "SLOW_SECONDS", 60)
-
-
 @pytest.fixture
-def impatient(_patient, monkeypatch):
-    monkeypatch.setattr(reply, "SLOW_SECONDS", 0.15)
+def impatient(monkeypatch):
+    """The response to a slow call begins almost at once, with its first keepalive."""
+    monkeypatch.setenv("MCP_SUBSCRIPTION_KEEPALIVE_SECONDS", "0.1")
 
 
 @pytest.fixture

@@ -16,15 +16,6 @@ def post(wire, content, **headers):
     return wire.http.post(wire.url, content=content, headers={**sent, **wire.headers, **headers})
 
 
-def parses(body):
-    """How deep Python's own parser goes depends on its version, and with it whether the id is found."""
-    try:
-        json.loads(body)
-    except RecursionError:
-        return False
-    return True
-
-
 def test_a_body_that_is_no_message_gets_one_error_and_the_server_goes_on(client, desk):
     wire = client(desk.app)
     _, good = request("tools/call", ADD, wire.version, id=7)
@@ -34,9 +25,10 @@ def test_a_body_that_is_no_message_gets_one_error_and_the_server_goes_on(client,
         (b'{"jsonrpc":', -32700, None, "EOF"),
         (b"\xff\xfe\x00", -32700, None, "Parse error"),
         (deep, -32700, None, "recursion"),
-        (b'{"id":7,"method":"x","params":{"a":%b}}' % deep, -32700, 7 if parses(deep) else None, "recursion"),
+        (b'{"id":7,"method":"x","params":{"a":%b}}' % deep, -32700, 7, "recursion"),
         (b'{"id":7,"method":"x","params":{"a":NaN}}', -32700, 7, "Parse error"),
-        (b'{"id":"\\ud83d","method":"x"}', -32700, "\ud83d", "Parse error"),
+        (json.dumps(good).encode("utf-16"), -32700, None, "UTF-8"),
+        (b'{"id":7,"method":"x","params":{"a":"caf\xe9"}}', -32700, 7, "UTF-8"),
         (json.dumps([good, good]), -32600, None, "Batches"),
         (b"[]", -32600, None, "Batches"),
         (b"null", -32600, None, "one JSON-RPC message"),
@@ -103,9 +95,7 @@ def test_json_is_taken_however_its_type_and_charset_are_written(client, desk):
         ("application/json; charset=utf-8", "utf-8"),
         ("Application/JSON ;Charset=UTF-8", "utf-8"),
         ("application/json", "utf-8-sig"),
-        ("application/json; charset=ISO-8859-1", "latin-1"),
         ("application/json; charset=ISO-8859-1", "utf-8"),
-        ('application/json; charset="utf-16"', "utf-16"),
     ]:
         content = json.dumps(body, ensure_ascii=False).encode(encoding)
         response = post(wire, content, **{**headers, "content-type": content_type})

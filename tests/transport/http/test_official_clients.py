@@ -7,6 +7,7 @@ from mcp import Client, MCPError
 from mcp.client.sse import sse_client
 from mcp_types import ElicitResult
 
+from ferrule import Context
 from tests.support.needs import NODE_DIR, node
 from tests.support.wire import LEGACY, MODERN
 
@@ -54,6 +55,20 @@ async def test_python(serve, app, era, mode, version):
         ]
     assert [result.content[0].text for result in results] == ["counted", "done", "yes"]
     assert progress == [1, 2]
+
+
+@pytest.mark.parametrize(("era", "mode"), [("auto", "auto"), ("auto", "legacy"), ("legacy", "legacy")])
+@pytest.mark.parametrize("keepalive", [15, 0.2])
+@pytest.mark.anyio
+async def test_a_slow_result_may_be_larger_than_an_event(serve, desk, era, mode, keepalive):
+    @desk.app.tool
+    async def large(ctx: Context) -> str:
+        await anyio.sleep(1.5 if keepalive == 15 else 0.6)
+        return "x" * 2_000_000
+
+    url = serve(desk.app, protocol_era=era, subscription_keepalive_seconds=keepalive)
+    async with Client(url, mode=mode) as client:
+        assert len((await client.call_tool("large")).content[0].text) == 2_000_000
 
 
 @pytest.mark.anyio

@@ -1,6 +1,8 @@
 import itertools
+import json
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import pytest
 
 from ferrule import Context
@@ -53,10 +55,9 @@ def test_accept_decides_the_form(client, desk):
     assert wire.post("tools/call", add, {"accept": "text/html"}).status_code == 406
 
 
-@HOLDS
-def test_a_slow_call_is_kept_alive(client, desk, impatient, tool):
-    wire = client(desk.app, subscription_keepalive_seconds=0.02)
-    with open_stream(wire, "tools/call", {"name": tool}) as response:
+def test_a_slow_call_that_may_report_progress_is_kept_alive_on_a_stream(client, desk, impatient):
+    params = {"name": "hold_with_context", "_meta": {"progressToken": 1}}
+    with open_stream(client(desk.app), "tools/call", params) as response:
         lines = filter(None, response.iter_lines())
         assert list(itertools.islice(lines, 3)) == [": keepalive"] * 3
         desk.release.set()
@@ -64,16 +65,39 @@ def test_a_slow_call_is_kept_alive(client, desk, impatient, tool):
 
 
 @HOLDS
-@pytest.mark.parametrize("accept", ["application/json", "*/*"])
-def test_a_client_that_names_no_stream_gets_json_from_a_slow_call(client, desk, impatient, tool, accept):
-    wire = client(desk.app, subscription_keepalive_seconds=0.02)
-    with ThreadPoolExecutor() as pool:
-        call = pool.submit(wire.post, "tools/call", {"name": tool}, {"accept": accept})
-        eventually(lambda: desk.entered)
-        # A later call has turned into a stream by the time this returns, so the first is slow too.
-        with open_stream(wire, "tools/call", {"name": "hold"}):
-            desk.release.set()
-        assert text(call.result().json()["result"]) == "released"
+@pytest.mark.parametrize("accept", ["application/json", "*/*", "application/json, text/event-stream"])
+def test_any_other_slow_call_is_kept_alive_by_space_before_its_json(client, desk, impatient, tool, accept):
+    with open_stream(client(desk.app, headers={"accept": accept}), "tools/call", {"name": tool}) as response:
+        chunks = response.iter_bytes()
+        assert (next(chunks) + next(chunks)).isspace()
+        desk.release.set()
+        assert response.headers["content-type"] == "application/json"
+        assert text(json.loads(b"".join(chunks))["result"]) == "released"
+
+
+@pytest.mark.parametrize("era", ["auto", "legacy"])
+def test_a_question_can_follow_a_keepalive(serve, connect, desk, impatient, era):
+    @desk.app.tool
+    async def late(ctx: Context) -> bool:
+        await anyio.sleep(0.4)
+        return await ctx.confirm("Sure?")
+
+    wire = connect(serve(desk.app, protocol_era=era), version=LEGACY, capabilities=ASKABLE)
+    wire.initialize()
+    with wire.stream("tools/call", {"name": "late"}) as stream:
+        wire.send({"id": next(stream)["id"], "result": {"action": "accept", "content": {"confirm": True}}})
+        assert text(next(stream)["result"]) == "true"
+
+
+@pytest.mark.parametrize("meta", [{}, {"progressToken": 1}])
+def test_a_missing_capability_gets_400_from_a_slow_call_too(serve, connect, desk, meta):
+    @desk.app.tool
+    async def late(ctx: Context) -> None:
+        await anyio.sleep(1.2)
+        await ctx.roots()
+
+    response = connect(serve(desk.app)).post("tools/call", {"name": "late", "_meta": meta})
+    assert (response.status_code, response.json()["error"]["code"]) == (400, -32021)
 
 
 @HOLDS

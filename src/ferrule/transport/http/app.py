@@ -94,7 +94,7 @@ class HttpApp:
             # From the innermost layer outwards.
             app = auth.authorize(app) if auth else app
             app = EraCheck(app, settings.protocol_era)
-            app = MessageParser(app, bodies)
+            app = MessageParser(app, bodies, settings, self._in_flight, subscriptions.session_version)
             app = auth.authenticate(app) if auth else app
             self._endpoints[path] = check_host(app)
         probes = Probes(settings.protocol_era, lifecycle.readiness)

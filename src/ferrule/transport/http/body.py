@@ -1,20 +1,24 @@
-"""Reads a request's body, within bounds, into one well-formed JSON-RPC message."""
+"""Reads a request's body, within bounds, into well-formed JSON-RPC messages."""
 
 import asyncio
-import contextlib
-import json
+import functools
+from collections.abc import Callable
 from typing import Any, cast
 
-import pydantic_core
 from mcp_types import HEADER_MISMATCH, PARSE_ERROR
+from starlette.datastructures import QueryParams
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ferrule.catalog import clean_text
 from ferrule.protocol.http_state import HTTP_STATE, HttpState
+from ferrule.protocol.methods import method_info
 from ferrule.settings import Settings
-from ferrule.transport.http.media import as_utf8, require_json
-from ferrule.transport.http.responses import Refusal, request_id, respond, unavailable
+from ferrule.transport import json_text
+from ferrule.transport.http.batches import serve_batch
+from ferrule.transport.http.eras import VERSION
+from ferrule.transport.http.in_flight import InFlight
+from ferrule.transport.http.reply import Reply
+from ferrule.transport.http.responses import SESSION, Refusal, respond, unavailable
 from ferrule.transport.http.timers import Timers
 
 UPLOAD_SECONDS = 60
@@ -23,12 +27,15 @@ _SINGLE = (b"mcp-protocol-version", b"mcp-method", b"mcp-name", b"mcp-session-id
 
 
 class BodyReader:
+    """Limits the size of a body, the time that it takes and the number that arrive at once."""
+
     def __init__(self, settings: Settings) -> None:
         self._max_bytes = settings.max_request_bytes
         self._free_slots = settings.max_concurrent_requests
         self._timers = Timers(UPLOAD_SECONDS)
 
     async def read(self, state: HttpState, receive: Receive) -> bytes:
+        """The whole body, or a `Refusal`."""
         declared = state.headers.get(b"content-length", b"").lstrip(b"0")[:20]
         if declared.isdigit() and int(declared) > self._max_bytes:
             raise self._too_large()
@@ -71,21 +78,36 @@ class BodyReader:
 
 
 class MessageParser:
-    """Sets `state.message`, and answers the refusals of the layers further in."""
+    """Sets `state.message`, splits a batch, and answers the refusals of the layers further in.
 
-    def __init__(self, app: ASGIApp, bodies: BodyReader) -> None:
+    `session_version` gives the revision that a session agreed on.
+    """
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        bodies: BodyReader,
+        settings: Settings,
+        in_flight: InFlight,
+        session_version: Callable[[str], str | None],
+    ) -> None:
         self._app = app
         self._bodies = bodies
+        self._settings = settings
+        self._in_flight = in_flight
+        self._session_version = session_version
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         state: HttpState = scope[HTTP_STATE]
         try:
             if scope["method"] == "POST":
                 content_type = state.headers.get(b"content-type", b"")
-                if content_type != b"application/json":
-                    require_json(content_type)
-                state.body = await self._bodies.read(state, receive)
-                _parse(state, content_type)
+                if content_type.partition(b";")[0].strip().lower() != b"application/json":
+                    raise Refusal(415, "Content-Type must be application/json.")
+                value = _parse(state, await self._bodies.read(state, receive))
+                if type(value) is list:
+                    return await self._serve_batch(value, scope, receive, send)
+                _set_message(state, value)
             if len(state.headers) != len(scope["headers"]):
                 _refuse_repeats(scope)
             await self._app(scope, receive, send)
@@ -94,34 +116,54 @@ class MessageParser:
         except ClientDisconnect:
             # Nobody reads this, but a parent's middleware takes a missing response for a crash.
             await respond(send, 400)
+        return None
+
+    async def _serve_batch(self, batch: list[Any], scope: Scope, receive: Receive, send: Send) -> None:
+        state: HttpState = scope[HTTP_STATE]
+        _refuse_repeats(scope)
+        if problem := json_text.batch_problem(batch, self._version(scope)):
+            raise Refusal(400, problem)
+        state.message = {"method": "", "id": None}
+        reply = Reply(scope, receive, send, self._settings.subscription_keepalive_seconds)
+        await self._in_flight.serve(
+            reply, functools.partial(serve_batch, self._serve_member, batch), scope, None
+        )
+
+    async def _serve_member(self, value: Any, scope: Scope, receive: Receive, send: Send) -> None:
+        state: HttpState = scope[HTTP_STATE]
+        try:
+            _set_message(state, value)
+            if method_info(value.get("method")).handshake:
+                raise Refusal(400, "The handshake cannot be part of a batch.")
+            await self._app(scope, receive, send)
+        except Refusal as refusal:
+            await refusal.send(state, send)
+
+    def _version(self, scope: Scope) -> str | None:
+        if self._settings.protocol_era == "modern":
+            return None
+        headers: dict[bytes, bytes] = scope[HTTP_STATE].headers
+        session = headers.get(SESSION, b"").decode("latin-1")
+        agreed = self._session_version(session or QueryParams(scope["query_string"]).get("session_id", ""))
+        # The specification says to take a request with no version header for this revision.
+        return agreed or headers.get(VERSION, b"").decode("latin-1") or json_text.BATCH_VERSION
 
 
-def _parse(state: HttpState, content_type: bytes) -> None:
+def _parse(state: HttpState, body: bytes) -> Any:
     try:
-        message = pydantic_core.from_json(state.body, allow_inf_nan=False)
-    except ValueError:
-        message = _parse_again(state, content_type)
-    if type(message) is not dict:
-        raise Refusal(400, "The body must be one JSON-RPC message. Batches are not supported.")
-    state.message = message
-    if fault := _fault(message):
-        raise Refusal(400, f"Not a JSON-RPC message: {fault}.")
-
-
-def _parse_again(state: HttpState, content_type: bytes) -> Any:
-    state.body = as_utf8(state.body, content_type)
-    try:
-        return pydantic_core.from_json(state.body, allow_inf_nan=False)
+        value, state.body = json_text.parse(body)
     except ValueError as error:
-        # A laxer parser may still find the id, so that the client can tell which request failed.
-        with contextlib.suppress(ValueError, RecursionError):
-            message = json.loads(state.body.decode())
-            state.message = {"method": "", "id": (found := request_id(message))}
-            # JavaScript writes half a surrogate pair when text is cut inside an emoji. An id must stay exact.
-            if not isinstance(found, str) or clean_text(found) == found:
-                state.body = clean_text(json.dumps(message, ensure_ascii=False)).encode()
-                return pydantic_core.from_json(state.body, allow_inf_nan=False)
-        raise Refusal(400, f"Parse error: {error}.", code=PARSE_ERROR) from None
+        state.message = {"method": "", "id": json_text.id_of_unreadable(body)}
+        raise Refusal(400, str(error), code=PARSE_ERROR) from None
+    return value
+
+
+def _set_message(state: HttpState, value: Any) -> None:
+    if type(value) is not dict:
+        raise Refusal(400, "The body must be one JSON-RPC message.")
+    state.message = value
+    if fault := _fault(value):
+        raise Refusal(400, f"Not a JSON-RPC message: {fault}.")
 
 
 def _fault(message: dict[str, Any]) -> str | None:

@@ -1,34 +1,60 @@
 """Carries the SDK's response to one request, in a form that the client takes.
 
-A response goes out as JSON unless something precedes the result or the result is slow. A quick call
-costs one alarm; only a slow one gets a task, which watches for a disconnect and sends keepalives.
+A response is JSON unless a message precedes the result, because clients cap the size of an event. A quick
+call costs one timer. Only a slow one gets a task, which watches for a disconnect and sends keepalives:
+comments on an event stream, and otherwise whitespace in front of the JSON.
 """
 
 import asyncio
 import contextlib
-from typing import Any, Literal
+import functools
+import re
+from typing import Any, Literal, NamedTuple
 
 import anyio
 import pydantic_core
+from mcp_types import MISSING_REQUIRED_CLIENT_CAPABILITY
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ferrule.protocol.http_state import HTTP_STATE, HttpState
-from ferrule.transport.http.media import accepts
+from ferrule.protocol.inspector import asks_for_updates
+from ferrule.protocol.methods import method_info
+from ferrule.transport.http.eras import HANDSHAKE, VERSION
 from ferrule.transport.http.responses import JSON, SESSION, Header, Refusal, respond, unavailable
 
 WATCH_SECONDS = 0.1
-SLOW_SECONDS = 1.0
 STALL_SECONDS = 30
 
 _BOTH = b"application/json, text/event-stream"
 _EVENTS: Header = (b"content-type", b"text/event-stream")
-_STREAM_HEADERS = (_EVENTS, (b"cache-control", b"no-cache, no-transform"), (b"x-accel-buffering", b"no"))
+_UNBUFFERED = ((b"cache-control", b"no-cache, no-transform"), (b"x-accel-buffering", b"no"))
+_REFUSED = re.compile(rb";\s*q=0(\.0*)?\s*(;|$)")
+_ASKABLE = frozenset({"elicitation", "sampling", "roots"})
 _KEEPALIVE = b": keepalive\r\n\r\n"
 _NOTIFICATION = b'event: message\r\ndata: {"jsonrpc":"2.0","method"'
 _ENDED = unavailable("The request ended before it had a result. Send it again.")
 
 
+class _Accepts(NamedTuple):
+    json: bool
+    events: bool
+
+
+@functools.lru_cache(maxsize=32)
+def _read_accept(header: bytes) -> _Accepts:
+    ranges = {
+        item.partition(b";")[0].strip(): not _REFUSED.search(item)
+        for item in (header.lower().strip() or b"*/*").split(b",")
+    }
+    anything = ranges.get(b"*/*", False)
+    return _Accepts(
+        json=ranges.get(b"application/json", ranges.get(b"application/*", anything)),
+        events=ranges.get(b"text/event-stream", ranges.get(b"text/*", anything)),
+    )
+
+
 def event(data: bytes) -> bytes:
+    """One message as an event."""
     return b"event: message\r\ndata: %b\r\n\r\n" % data
 
 
@@ -42,27 +68,30 @@ def _is_stream(headers: list[Header]) -> bool:
 
 
 class Reply:
+    """The response to one request."""
+
     __slots__ = (
         "_accepts",
         "_body",
         "_cancel_scope",
-        "_echo",
+        "_http",
         "_keepalive",
         "_lock",
         "_message",
+        "_phase",
         "_receive",
         "_result",
         "_sdk_head",
         "_sdk_streams",
         "_send",
-        "_state",
+        "_status",
         "_watcher",
     )
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, keepalive: float) -> None:
         state: HttpState = scope[HTTP_STATE]
         accept = state.headers.get(b"accept", b"")
-        self._accepts = accepts(accept)
+        self._accepts = _read_accept(accept)
         if accept != _BOTH:
             if not self._accepts.json and not self._accepts.events:
                 raise Refusal(406, "Accept must allow application/json or text/event-stream.")
@@ -72,36 +101,41 @@ class Reply:
             scope["headers"] = [*others, (b"accept", _BOTH), JSON]
         self._body: bytes | None = state.body
         self._message = state.message
-        self._echo = state.echo
+        self._http = state
         self._receive = receive
         self._send = send
         self._keepalive = keepalive
         self._cancel_scope = anyio.CancelScope()
-        self._state: Literal["waiting", "streaming", "ended"] = "waiting"
+        self._phase: Literal["waiting", "json", "streaming", "ended"] = "waiting"
         self._sdk_head: Message | None = None
         self._sdk_streams = False
         self._result: bytes | None = None
+        self._status = 200
         self._lock: asyncio.Lock | None = None
         self._watcher: asyncio.Task[None] | None = None
 
     async def run(self, app: ASGIApp, scope: Scope) -> None:
+        """Run the SDK's ASGI app, and see that the response ends."""
         try:
             with self._cancel_scope:
                 await app(scope, self._sdk_receive, self._sdk_send)
         finally:
             if self._watcher:
                 self._watcher.cancel()
-        if self._state != "ended":
+        if self._phase != "ended":
             await self._finish()
 
     async def emit(self, data: bytes) -> None:
         """Send a message ahead of the result."""
-        await self._write(event(data))
+        if self._phase != "json":
+            await self._write(event(data))
 
     def watch(self) -> None:
+        """Start to watch for a disconnect and to send keepalives."""
         self._watcher = asyncio.create_task(self._watch_connection())
 
     def cancel(self) -> None:
+        """Stop the call."""
         self._cancel_scope.cancel()
 
     def on_shutdown(self) -> None:
@@ -113,7 +147,7 @@ class Reply:
 
     @property
     def _ended(self) -> bool:
-        return self._state == "ended"
+        return self._phase == "ended"
 
     async def _sdk_receive(self) -> Message:
         if self._body is None:
@@ -137,11 +171,13 @@ class Reply:
         body: bytes = message.get("body", b"")
         if self._sdk_streams:
             await self._relay(body)
-        elif self._state == "streaming" or (body and not self._accepts.json and head["status"] == 200):
+        elif self._phase == "json":
+            await self._write(body, last=True)
+        elif self._phase == "streaming" or (body and not self._accepts.json and head["status"] == 200):
             await self._write(event(body), last=True)
-        elif self._state == "waiting":
-            self._state = "ended"
-            head["headers"] = [*head["headers"], *self._echo]
+        elif self._phase == "waiting":
+            self._phase = "ended"
+            head["headers"] = [*head["headers"], *self._http.echo]
             await self._send(head)
             await self._send(message)
 
@@ -151,48 +187,62 @@ class Reply:
             return
         if self._message is not None and not frame.startswith(_NOTIFICATION):
             data = data_of(frame)
-            if "method" not in pydantic_core.from_json(data):
+            if "method" not in (response := pydantic_core.from_json(data)):
+                lacks = response.get("error", {}).get("code") == MISSING_REQUIRED_CLIENT_CAPABILITY
+                self._status = 400 if lacks and self._http.headers.get(VERSION) not in HANDSHAKE else 200
                 # Held until the SDK has let go of the request, since the client may use the id again.
                 self._result = data
                 return
-        if self._accepts.events:
+        if self._accepts.events and self._phase != "json":
             await self._write(frame)
 
     def _own_headers(self) -> list[Header]:
         from_sdk = self._sdk_head["headers"] if self._sdk_head else ()
-        return [*self._echo, *(pair for pair in from_sdk if pair[0] == SESSION)]
+        return [*self._http.echo, *(pair for pair in from_sdk if pair[0] == SESSION)]
 
-    async def _write(self, chunk: bytes, *, last: bool = False) -> None:
-        if self._state == "ended":
+    async def _write(self, chunk: bytes, *, last: bool = False, as_json: bool = False) -> None:
+        if self._phase == "ended":
             return
-        first = self._state == "waiting"
-        self._state = "ended" if last else "streaming"
+        first = self._phase == "waiting"
+        if last:
+            self._phase = "ended"
+        elif first:
+            self._phase = "json" if as_json else "streaming"
         self._lock = self._lock or asyncio.Lock()
         # Servers of ASGI 2.4 raise OSError once the client is gone.
         with anyio.move_on_after(STALL_SECONDS), contextlib.suppress(OSError):
             async with self._lock:
                 if first:
-                    headers = [*_STREAM_HEADERS, *self._own_headers()]
+                    headers = [JSON if as_json else _EVENTS, *_UNBUFFERED, *self._own_headers()]
                     await self._send({"type": "http.response.start", "status": 200, "headers": headers})
                 await self._send({"type": "http.response.body", "body": chunk, "more_body": not last})
             return
-        self._state = "ended"
+        self._phase = "ended"
         self._on_disconnect()
 
-    async def _watch_connection(self) -> None:
+    async def _keep_alive(self) -> None:
+        """The first keepalive fixes the form of the response, so it opens a stream if one may be needed."""
         message: dict[str, Any] = self._message or {}
-        # The response to a handshake carries the session id in a header, which must wait for it.
-        may_open = self._accepts.names_events and "id" in message and message.get("method") != "initialize"
-        wait = SLOW_SECONDS - WATCH_SECONDS
+        if self._phase == "waiting":
+            method, state = method_info(message.get("method")), self._http
+            # The response to a handshake carries the session id in a header, which must wait for it.
+            if "id" not in message or method.handshake:
+                return
+            askable = not _ASKABLE.isdisjoint(state.capabilities or ())
+            awaited = askable or method.stream or asks_for_updates(message.get("params") or {})
+            as_json = self._accepts.json and not (state.may_emit and state.streams and awaited)
+        else:
+            as_json = self._phase == "json"
+        await self._write(b"\n" if as_json else _KEEPALIVE, as_json=as_json)
+
+    async def _watch_connection(self) -> None:
         while not self._ended:
             try:
-                async with asyncio.timeout(wait):
+                async with asyncio.timeout(self._keepalive):
                     while (await self._receive())["type"] != "http.disconnect":
                         pass
             except TimeoutError:
-                if may_open or self._state == "streaming":
-                    await self._write(_KEEPALIVE)
-                wait = self._keepalive
+                await self._keep_alive()
             else:
                 # A server also reports a disconnect once the response is complete.
                 if not self._ended:
@@ -205,10 +255,12 @@ class Reply:
     async def _finish(self) -> None:
         """Send the result that came on the SDK's stream, or else say that there is none."""
         body = self._result or _ENDED.body(self._message)
-        if self._state == "streaming" or (self._result and not self._accepts.json):
+        if self._phase == "json":
+            return await self._write(body, last=True)
+        if self._phase == "streaming" or (self._result and self._status == 200 and not self._accepts.json):
             return await self._write(b"" if self._message is None else event(body), last=True)
-        self._state = "ended"
-        status, headers = (200, ()) if self._result else (_ENDED.status, _ENDED.headers)
+        self._phase = "ended"
+        status, headers = (self._status, ()) if self._result else (_ENDED.status, _ENDED.headers)
         with anyio.move_on_after(STALL_SECONDS), contextlib.suppress(OSError):
             await respond(self._send, status, body, (JSON, *headers, *self._own_headers()))
         return None

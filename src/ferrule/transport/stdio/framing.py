@@ -1,9 +1,9 @@
 """Bytes to messages. No I/O."""
 
 import codecs
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import pydantic_core
 from mcp_types import (
@@ -18,13 +18,7 @@ from mcp_types import (
     RequestId,
 )
 
-_EDGE = 256
-_VERSION = rb'"jsonrpc"\s*:\s*"2\.0"'
-_METHOD = rb'"method"\s*:\s*"[\w/]+"'
-_ID = rb'"id"\s*:\s*(-?[1-9]\d{0,17}|0|"[\w .:/-]*")'
-_ID_FIRST = re.compile(rb"\s*\{\s*(?:(?:%s|%s)\s*,\s*)*%s\s*," % (_VERSION, _METHOD, _ID))
-_ID_LAST = re.compile(rb"[{,]\s*%s\s*(?:,\s*(?:%s|%s)\s*)*\}\s*$" % (_ID, _VERSION, _METHOD))
-_ESCAPE = re.compile(rb"\\(?:u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-F][0-9a-fA-F]{2})|.)")
+from ferrule.transport import json_text
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +30,7 @@ class Refusal:
     id: RequestId | None = None
 
     def reply(self) -> JSONRPCError:
+        """The error response."""
         return JSONRPCError(jsonrpc="2.0", id=self.id, error=ErrorData(code=self.code, message=self.reason))
 
 
@@ -47,8 +42,8 @@ class Framer:
         self._line = bytearray()
         self._too_long = False
 
-    def feed(self, chunk: bytes) -> Iterator[JSONRPCMessage | Refusal]:
-        """An empty chunk is the end of the stream, which also ends a line."""
+    def feed(self, chunk: bytes) -> Iterator[JSONRPCMessage | Refusal | list[Any]]:
+        """An empty chunk is the end of the stream, which also ends a line. A batch comes unchecked."""
         *whole, rest = (chunk or b"\n").split(b"\n")
         for piece in whole:
             self._add(piece)
@@ -56,7 +51,7 @@ class Framer:
             self._line, self._too_long = bytearray(), False
             if too_long or len(line) > self._limit:
                 reason = f"The message is over the limit of {self._limit} bytes (MCP_MAX_REQUEST_BYTES)."
-                yield Refusal(INVALID_REQUEST, reason, _id_at_an_edge(line))
+                yield Refusal(INVALID_REQUEST, reason, json_text.id_of_unreadable(line))
             elif line := line.removeprefix(codecs.BOM_UTF8).strip():
                 yield _read(line)
         self._add(rest)
@@ -65,19 +60,20 @@ class Framer:
         self._line += piece
         if len(self._line) > self._limit + len(b"\r"):
             self._too_long = True
-            del self._line[_EDGE:-_EDGE]
+            del self._line[json_text.EDGE_BYTES : -json_text.EDGE_BYTES]
 
 
-def _read(line: bytes) -> JSONRPCMessage | Refusal:
+def _read(line: bytes) -> JSONRPCMessage | Refusal | list[Any]:
     try:
-        value = _decode(line)
+        value, _ = json_text.parse(line)
     except ValueError as error:
-        if b"\0" in line:
-            return Refusal(PARSE_ERROR, "Parse error: the line has a zero byte. Send UTF-8, not UTF-16.")
         too_deep = "recursion limit" in str(error)
-        return Refusal(PARSE_ERROR, f"Parse error: {error}.", _id_at_an_edge(line) if too_deep else None)
-    if isinstance(value, list):
-        return Refusal(INVALID_REQUEST, "Batches are not supported. Send one message a line.")
+        return Refusal(PARSE_ERROR, str(error), json_text.id_of_unreadable(line) if too_deep else None)
+    return value if isinstance(value, list) else as_message(value)
+
+
+def as_message(value: object) -> JSONRPCMessage | Refusal:
+    """Check that a value is a JSON-RPC message."""
     if not isinstance(value, dict):
         return Refusal(INVALID_REQUEST, "A message must be a JSON object.")
     kind: type[JSONRPCMessage] = JSONRPCRequest if "id" in value else JSONRPCNotification
@@ -90,22 +86,3 @@ def _read(line: bytes) -> JSONRPCMessage | Refusal:
         # The id of a response is one of ours: an answer under it would settle some request of the client's.
         known = value["id"] if kind is JSONRPCRequest and type(value["id"]) in (int, str) else None
         return Refusal(INVALID_REQUEST, f"Invalid message: {problem['loc'][0]}: {problem['msg']}.", known)
-
-
-def _decode(line: bytes) -> object:
-    try:
-        return pydantic_core.from_json(line, allow_inf_nan=False)
-    except ValueError:
-        # JavaScript writes half a surrogate pair when text is cut inside an emoji.
-        mended = _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], line)
-        return pydantic_core.from_json(mended, allow_inf_nan=False)
-
-
-def _id_at_an_edge(line: bytes) -> RequestId | None:
-    """The id of a request too big to parse, so that its sender hears why instead of timing out."""
-    head, tail = line[:_EDGE], line[-_EDGE:]
-    found = _ID_FIRST.match(head) or _ID_LAST.search(tail)
-    if found is None or not re.search(_METHOD, head + tail):
-        return None
-    request_id: RequestId = pydantic_core.from_json(found[1])
-    return request_id

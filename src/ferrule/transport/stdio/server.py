@@ -7,20 +7,22 @@ from collections.abc import Callable
 from typing import Any
 
 import anyio
+from mcp.server.connection import Connection
 from mcp.server.lowlevel import Server
 from mcp.server.runner import aclose_shielded
 from mcp.shared.dispatcher import DispatchContext
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 from mcp.shared.message import ServerMessageMetadata, SessionMessage
-from mcp_types import CONNECTION_CLOSED, JSONRPCMessage, JSONRPCNotification, JSONRPCRequest
+from mcp_types import CONNECTION_CLOSED, INVALID_REQUEST, JSONRPCMessage, JSONRPCNotification, JSONRPCRequest
 
 from ferrule.errors import LIMIT_REACHED
 from ferrule.protocol.methods import method_info
 from ferrule.settings import Settings
+from ferrule.transport import json_text
 from ferrule.transport.stdio.descriptors import Descriptors
 from ferrule.transport.stdio.eras import EraSwitch, Params, is_modern
-from ferrule.transport.stdio.framing import Framer, Refusal
-from ferrule.transport.stdio.output import OutputStream
+from ferrule.transport.stdio.framing import Framer, Refusal, as_message
+from ferrule.transport.stdio.output import Batch, OutputStream
 from ferrule.transport.stdio.pipes import Pipes
 
 _SLOT_WAIT_SECONDS = 1
@@ -47,6 +49,7 @@ class StdioServer:
         self._closing = closing
         self._stop = stop
         self._open = Counter[str]()
+        self._handshakes = 0
         self._changed = asyncio.Event()
         self._stalled = False
         self._loop = asyncio.get_running_loop()
@@ -84,23 +87,27 @@ class StdioServer:
                     return await eras.on_request(context, method, params)
                 finally:
                     self._open[_kind(method)] -= 1
+                    self._handshakes -= method_info(method).handshake
                     self._stalled = False
                     self._changed.set()
 
             # This stream outlives stdin, because the dispatcher cancels every handler when it closes.
             with self._input, scope:
                 async with anyio.create_task_group() as group:
-                    group.start_soon(self._read)
+                    group.start_soon(self._read, eras.connection)
                     await dispatcher.run(on_request, eras.on_notify)
             await aclose_shielded(eras.connection)
 
-    async def _read(self) -> None:
+    async def _read(self, connection: Connection) -> None:
         framer = Framer(self._settings.max_request_bytes)
         while True:
             chunk = await self._pipes.read()
             for message in framer.feed(chunk):
                 await self._pipes.drain()
-                await self._accept(message)
+                if isinstance(message, list):
+                    await self._accept_batch(message, connection)
+                else:
+                    await self._accept(message)
             if not chunk:
                 break
         self._output.answerable = False
@@ -112,19 +119,43 @@ class StdioServer:
         if self._pipes.had_input or self._settings.transport == "stdio":
             self._stop()
 
-    async def _accept(self, message: JSONRPCMessage | Refusal) -> None:
+    async def _accept_batch(self, values: list[Any], connection: Connection) -> None:
+        await self._until(lambda: not self._handshakes)
+        version = connection.protocol_version if connection.initialize_accepted else None
+        if problem := json_text.batch_problem(values, version):
+            return await self._accept(Refusal(INVALID_REQUEST, problem))
+        batch = Batch()
+        for message in map(as_message, values):
+            if isinstance(message, JSONRPCRequest):
+                if method_info(message.method).handshake or is_modern(message.method, message.params):
+                    message = Refusal(INVALID_REQUEST, "This request cannot be part of a batch.", message.id)
+                elif message.id in self._output.batches:
+                    message = Refusal(INVALID_REQUEST, "A request with this id is in flight.", message.id)
+            await self._accept(message, batch)
+        return self._output.count_down(batch)
+
+    async def _accept(self, message: JSONRPCMessage | Refusal, batch: Batch | None = None) -> None:
         metadata = None
         if isinstance(message, Refusal):
-            self._output.put(message.reply())
+            self._output.put(message.reply(), batch)
             return
         if isinstance(message, JSONRPCRequest):
             if reason := await self._reason_to_refuse(message):
-                self._output.put(Refusal(LIMIT_REACHED, reason, message.id).reply())
+                self._output.put(Refusal(LIMIT_REACHED, reason, message.id).reply(), batch)
                 return
             self._open[_kind(message.method)] += 1
+            self._handshakes += method_info(message.method).handshake
+            if batch is not None:
+                batch.unanswered += 1
+                self._output.batches[message.id] = batch
             metadata = ServerMessageMetadata(can_send_request=not is_modern(message.method, message.params))
         elif not isinstance(message, JSONRPCNotification):
             self._output.questions.discard(message.id)
+        elif message.method == "notifications/cancelled":
+            # A cancelled request gets no response, so its batch must not wait for one.
+            cancelled = (message.params or {}).get("requestId")
+            if isinstance(cancelled, str | int) and (waiting := self._output.batches.pop(cancelled, None)):
+                self._output.count_down(waiting)
         await self._input.send(SessionMessage(message, metadata))
 
     async def _reason_to_refuse(self, request: JSONRPCRequest) -> str | None:
