@@ -94,7 +94,7 @@ class AsyncClient:
     def as_caller(self, caller: Caller | None) -> Self:
         """Another user's client of the same running app."""
         other = copy.copy(self)
-        other._connection = self._connect(caller)
+        other._connection = other._connect(caller)
         other._last = None
         return other
 
@@ -142,6 +142,12 @@ class AsyncClient:
         """Move the time of sleeps, backoffs and timeouts on, and let tasks do what falls due meanwhile."""
         async with self._bounded("the time to pass"):
             await self._clock.skip(seconds_of(time, "skip"))
+
+    async def http(self, method: str, path: str, **options: Any) -> httpx2.Response:
+        """Call one of the app's routes as this caller. `options` are httpx2's, such as `json=`."""
+        http = httpx2.AsyncClient(transport=self._server, headers=self._sent_headers)
+        async with self._bounded(path):
+            return await http.request(method, self._server.url.join(path), **options)
 
     async def repeat(self) -> Reply:
         """Send the last round of the last call again, as a client does that missed the response."""
@@ -199,6 +205,7 @@ class AsyncClient:
             headers["authorization"] = f"Bearer {self._server.issue_token(caller)}"
         elif caller is not None:
             raise TypeError(f'caller is {caller!r}. It takes a ferrule.Caller, such as Caller("ann").')
+        self._sent_headers = headers
         connection = Connection(
             httpx2.AsyncClient(transport=self._server),
             self._server.url,

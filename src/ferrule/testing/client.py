@@ -7,6 +7,7 @@ import functools
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
+import httpx2
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from ferrule.app import App
@@ -99,6 +100,10 @@ class Client:
     def skip(self, time: Duration) -> None:
         """Move the time of sleeps, backoffs and timeouts on, and let tasks do what falls due meanwhile."""
         self._loop.run(self._async.skip, time)
+
+    def http(self, method: str, path: str, **options: Any) -> httpx2.Response:
+        """Call one of the app's routes as this caller. `options` are httpx2's, such as `json=`."""
+        return self._loop.run(self._async.http, method, path, **options)
 
     def repeat(self) -> Reply:
         """Send the last round of the last call again, as a client does that missed the response."""
