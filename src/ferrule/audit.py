@@ -28,7 +28,8 @@ def record(event: Event, caller: Caller | None, **details: str | int | list[str]
             "email": email if isinstance(email, str) else None,
             "issuer": caller.issuer,
             "tenant": caller.tenant,
-            "client_id": caller.client_id,
+            # A registered client's id is long, and its start is enough to tell it from others.
+            "client_id": caller.client_id and caller.client_id[:100],
         }
     fields = {
         name: value[:MAX_TEXT] if isinstance(value, str) else value

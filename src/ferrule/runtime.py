@@ -50,6 +50,7 @@ if TYPE_CHECKING:
 
     from ferrule.auth.guard import Guard
     from ferrule.catalog.route import HttpRoute
+    from ferrule.sign_in import AuthorizationServer
 
 logger = logging.getLogger("ferrule")
 
@@ -146,6 +147,10 @@ class Runtime:
         self._rounds = RoundDriver(settings, executor, self.sealer, self._leases, telemetry, self.store)
         self._worker = Worker(tasks, executor, self._leases, lambda: access.summary.task_tools)
 
+        self.sign_in = self._make_sign_in() if settings.sign_in.active else None
+        """None unless browsers can sign in. It has their `sessions`, and the operator's `sign_ins`."""
+        if self.sign_in and settings.sign_in.provider_tokens:
+            executor.provider_token = self.sign_in.provider_token
         self.guard = self._make_guard() if settings.auth.active or settings.sign_in.active else None
         access.protected = self.guard is not None and self.guard.protects
 
@@ -256,19 +261,20 @@ class Runtime:
     def _make_guard(self) -> "Guard":
         from ferrule.auth.guard import Guard
 
-        address, sign_in = self.address, None
-        if self.settings.sign_in.active:
-            from ferrule.sign_in import AuthorizationServer
+        return Guard(self.name, self.address, self.catalog, self.store, self.sign_in)
 
-            sign_in = AuthorizationServer(
-                self.name,
-                self.settings,
-                self.catalog,
-                self.store,
-                self.sealer,
-                lambda: (address.resource_uri, address.prefix),
-            )
-        return Guard(self.name, address, self.catalog, self.store, sign_in)
+    def _make_sign_in(self) -> "AuthorizationServer":
+        from ferrule.sign_in import AuthorizationServer
+
+        address = self.address
+        return AuthorizationServer(
+            self.name,
+            self.settings,
+            self.catalog,
+            self.tasks,
+            self.sealer,
+            lambda: (address.resource_uri, address.prefix),
+        )
 
     async def _chores(self, store: Store) -> None:
         await self.tasks.fail_overdue(store)

@@ -127,19 +127,17 @@ async def allow(page, url, user=None):
     return page.url
 
 
-async def test_the_typescript_client_signs_in_steps_up_and_refreshes(fleet, page):
+async def test_the_typescript_client_signs_in_once_and_refreshes(fleet, page):
     async with node("sign-in-client.mjs", f"{fleet.origin}/mcp") as client:
-        for user in ("ada", None):
-            await allow(page, (await client.stdout.readline()).decode().strip(), user)
+        await allow(page, (await client.stdout.readline()).decode().strip(), "ada")
         report = json.loads(await client.stdout.readline())
-    assert (report["first"]["claims"]["email"], report["first"]["scopes"]) == ("ada@example.com", [])
-    assert report["refund"] == "refunded"
-    assert (report["last"]["scopes"], report["rotated"]) == (["refunds"], True)
+    assert (report["first"]["claims"]["email"], report["refund"]) == ("ada@example.com", "refunded")
+    assert (report["last"]["scopes"], report["rotated"]) == (["orders:read", "refunds"], True)
     assert {turn for path, turn in fleet.served if path.startswith("/oauth/")} == {0, 1}
 
 
-async def test_the_python_client_signs_in_and_steps_up(fleet, page):
-    users, url = ["ada", None], f"{fleet.origin}/mcp"
+async def test_the_python_client_signs_in_once(fleet, page):
+    users, url = ["ada"], f"{fleet.origin}/mcp"
 
     async def open_page(url):
         await allow(page, url, users.pop(0))

@@ -4,6 +4,8 @@ from ferrule import Auth, SignIn
 from ferrule.sign_in.policy import AccessRules
 from tests.support.sign_in import ADA, BOB, way_back
 
+ENTRA, GOOGLE = "https://login.microsoftonline.com/t-1/v2.0", "https://accounts.google.com"
+
 
 @pytest.mark.parametrize(
     ("rule", "claims", "admitted"),
@@ -76,20 +78,72 @@ def test_an_account_that_no_rule_allows_is_told_so_and_the_log_says_why(start, c
         assert why in caplog.text
 
 
-def test_a_scope_needs_both_the_clients_request_and_a_rule(start):
+def test_a_scope_needs_a_rule_and_a_client_that_names_none_asks_for_all(start):
     visitor = start()
-    for user, asked, granted, status in [
-        (ADA, "refunds orders:read admin", "orders:read refunds", 200),
-        (ADA, None, "", 403),
-        (BOB, "refunds orders:read", "orders:read", 403),
+    for user, asked, granted in [
+        (ADA, "refunds orders:read admin", "orders:read refunds"),
+        (ADA, None, "orders:read refunds"),
+        (ADA, "openid offline_access", "orders:read refunds"),
+        (ADA, "orders:read", "orders:read"),
+        (BOB, "refunds orders:read", "orders:read"),
     ]:
-        tokens = visitor.sign_in(user, scope=asked)
-        assert (tokens["scope"], visitor.call(tokens, "refund").status_code) == (granted, status)
+        assert visitor.sign_in(user, scope=asked)["scope"] == granted
+
+
+def test_only_a_user_who_can_get_a_scope_is_sent_to_the_browser_for_it(start):
+    visitor = start()
+    ada, bob = (visitor.call(visitor.sign_in(user, scope="orders:read"), "refund") for user in (ADA, BOB))
+    assert (ada.status_code, "insufficient_scope" in ada.headers["www-authenticate"]) == (403, True)
+    assert (bob.status_code, "www-authenticate" in bob.headers) == (200, False)
+    assert "This account does not have the scope refunds" in bob.json()["error"]["message"]
+
+
+def test_a_hidden_tools_scope_is_given_but_never_named(app, start):
+    app.tool(lambda: "wiped", name="wipe", scopes=["wipe"], visible=lambda caller: "wipe" in caller.scopes)
+    visitor = start(scopes={"refunds": "*", "wipe": "sub=ada"})
+    for document in ("oauth-protected-resource/mcp", "oauth-authorization-server"):
+        assert visitor.send("GET", f"/.well-known/{document}").json()["scopes_supported"] == ["refunds"]
+    page = visitor.authorize(scope="refunds").text
+    assert "wipe" not in page and "any other permission" in page
+    assert visitor.text(visitor.sign_in(scope="refunds"), "wipe") == "wiped"
+
+
+def test_group_overage_is_given_as_the_reason(start, caplog):
+    visitor, user = start(), ADA | {"groups": None, "_claim_names": {"groups": "src1"}}
+    assert "group overage" in visitor.call(visitor.sign_in(user), "refund").json()["error"]["message"]
+    assert "does not get the scope refunds: the provider left the groups claim out" in caplog.text
+
+
+def test_user_info_is_fetched_only_for_a_claim_that_is_needed(start, provider):
+    provider.user_info, user = ADA, {"sub": "ada", "groups": ["finance"]}
+    start(allow="groups=finance").sign_in(user)
+    assert "userinfo" not in provider.requests
+    visitor = start(allow="groups=finance", claims="email")
+    assert visitor.caller(visitor.sign_in(user))["claims"]["email"] == "ada@example.com"
+
+
+@pytest.mark.parametrize(
+    ("issuer", "rule", "claims", "admitted"),
+    [
+        (ENTRA, "tid=t-1", {}, True),
+        (ENTRA, "tid=t-1", {"idp": "https://sts.windows.net/t-1/"}, True),
+        (ENTRA, "tid=t-1", {"idp": "https://sts.windows.net/t-2/"}, False),
+        (ENTRA, "*", {"idp": "live.com"}, False),
+        (ENTRA, "tid=t-1", {"acct": 1}, False),
+        (ENTRA, "roles=Auditor", {"idp": "live.com", "roles": ["Auditor"]}, True),
+        (GOOGLE, "@example.com", {}, False),
+        (GOOGLE, "@example.com", {"hd": "example.com"}, True),
+        (GOOGLE, "ada@example.com", {}, True),
+    ],
+)
+def test_a_broad_rule_covers_no_guest_and_no_personal_account(issuer, rule, claims, admitted):
+    rules = AccessRules(SignIn(issuer=issuer, allow=rule), Auth())
+    assert (rules.objection(ADA | {"tid": "t-1"} | claims) is None) is admitted
 
 
 def test_by_default_nobody_gets_a_scope_and_start_up_says_so(start, caplog):
     visitor = start(scopes={})
-    assert visitor.call(visitor.sign_in(scope="refunds"), "refund").status_code == 403
+    assert visitor.call(visitor.sign_in(scope="refunds"), "refund").json()["error"]["code"] == -31003
     assert "Nobody can get the scope refunds" in caplog.text
 
 

@@ -21,7 +21,7 @@ def wait(monkeypatch):
     """`wait(seconds)` moves on the clock of tokens and of their cache."""
     ahead = []
     clock = SimpleNamespace(time=lambda: time.time() + sum(ahead), monotonic=time.monotonic)
-    for module in ("auth.cache", "sign_in.tokens", "sign_in.grants"):
+    for module in ("auth.verifier", "sign_in.tokens", "sign_in.grants"):
         monkeypatch.setattr(f"ferrule.{module}.time", clock)
     return ahead.append
 

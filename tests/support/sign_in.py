@@ -1,5 +1,6 @@
 """A provider that can be told to misbehave, and a client with a browser that takes turns among replicas."""
 
+import asyncio
 import base64
 import hashlib
 import html
@@ -61,6 +62,14 @@ class FakeProvider:
         self.issued = []
         self.methods = []
         self._codes = {}
+        self.accounts = {}
+        """By subject, the claims at a refresh, if they have changed. None for an account that is disabled."""
+        self.refresh_tokens = None
+        """Set it to {} to issue them. Each works once."""
+        self.expires_in = 3600
+        self.id_token_at_refresh = True
+        self.requests = []
+        self.latest = None
 
     def asgi(self, port):
         self.origin = self.issuer = f"http://127.0.0.1:{port}"
@@ -79,10 +88,13 @@ class FakeProvider:
 
     async def _answer(self, request):
         name = request.url.path.rpartition("/")[2]
+        self.requests.append(name)
         if name in self.down:
             return Response(status_code=502)
         if name == "token":
-            return self._token(dict(await request.form()), request.headers.get("authorization"))
+            form = dict(await request.form())
+            await asyncio.sleep(0.2 if "refresh_token" in form else 0)  # Time for refreshes to race.
+            return self._token(form, request.headers.get("authorization"))
         if name == "userinfo":
             known = request.headers["authorization"].removeprefix("Bearer ") in self.issued
             return JSONResponse(self.user_info, 200 if known else 401)
@@ -103,13 +115,27 @@ class FakeProvider:
             client = [unquote(part) for part in base64.b64decode(authorization[6:]).decode().split(":")]
         if client != ["desk", SECRET]:
             return JSONResponse({"error": "invalid_client"}, 401)
+        if "refresh_token" in form:
+            user = self.refresh_tokens.pop(form["refresh_token"], None)
+            if not (user := user and self.accounts.get(user["sub"], user)):
+                return JSONResponse({"error": "invalid_grant"}, 400)
+            return self._issue(user, {} if self.id_token_at_refresh else None)
         asked, user = self._codes.pop(form["code"], ({}, None))
         if not user or asked["code_challenge"] != s256(form["code_verifier"]):
             return JSONResponse({"error": "invalid_grant"}, 400)
-        claims = {"iss": self.issuer, "aud": "desk", "exp": time.time() + 60, "nonce": asked["nonce"], **user}
-        tokens = {"id_token": self.sign(claims), "access_token": secrets.token_hex(16)}
+        return self._issue(user, {"nonce": asked["nonce"]})
+
+    def _issue(self, user, id_token):
+        tokens = {"access_token": secrets.token_hex(16)}
+        if id_token is not None:
+            claims = {"iss": self.issuer, "aud": "desk", "exp": time.time() + 60, **id_token, **user}
+            tokens["id_token"] = self.sign(claims)
+        if self.refresh_tokens is not None:
+            tokens["refresh_token"] = secrets.token_hex(16)
+            self.refresh_tokens[tokens["refresh_token"]] = user
         self.issued += filter(None, tokens.values())
-        return JSONResponse(tokens)
+        self.latest = tokens["access_token"]
+        return JSONResponse(tokens | {"expires_in": self.expires_in})
 
 
 class Visitor:
@@ -191,17 +217,24 @@ class Visitor:
             "token", grant_type="refresh_token", refresh_token=tokens["refresh_token"], **changes
         )
 
+    def wire(self, tokens, url=None, **options):
+        headers = {"host": "desk.example", "authorization": f"Bearer {tokens['access_token']}"}
+        return Wire(url or next(self._turns), headers=headers, **options)
+
     def call(self, tokens, tool="whoami", url=None):
-        bearer = f"Bearer {tokens['access_token']}"
-        headers = {"host": "desk.example", "accept": "application/json", "authorization": bearer}
-        wire = Wire(url or next(self._turns), headers=headers)
+        wire = self.wire(tokens, url)
         with wire.http:
-            response = wire.post("tools/call", {"name": tool, "arguments": {}})
-        assert response.status_code != 200 or not response.json()["result"].get("isError")
-        return response
+            return wire.post("tools/call", {"name": tool, "arguments": {}}, {"accept": "application/json"})
+
+    def text(self, tokens, tool):
+        return self.call(tokens, tool).json()["result"]["content"][0]["text"]
 
     def caller(self, tokens):
         return self.call(tokens).json()["result"]["structuredContent"]
+
+
+def audit_trail(caplog, event):
+    return [r.audit for r in caplog.records if r.name == "ferrule.audit" and r.audit["event"] == event]
 
 
 def outcome(response):

@@ -81,9 +81,7 @@ def issuer_verifiers(auth: Auth, resource_uri: str, provider: Provider) -> list[
     issuer = policy.issuer_of(auth)
     if issuer is None:
         return []
-    rules = ClaimRules(
-        issuer, auth.audience or [resource_uri], auth.audience_claim or "aud", auth.tenant_claim
-    )
+    rules = ClaimRules(issuer, auth, resource_uri)
     server = policy.discovery_url(auth)
 
     async def fetch_keys() -> dict[str, Any]:

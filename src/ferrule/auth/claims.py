@@ -1,11 +1,13 @@
 """What a token must say, once we know that its issuer said it."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+from ferrule.auth import presets
 from ferrule.auth.verifier import InvalidToken
 from ferrule.caller import Caller
+from ferrule.settings.auth import Auth
 
 CLOCK_SKEW_SECONDS = 60
 """How far the issuer's clock may run ahead. Expiry gets no such allowance."""
@@ -20,14 +22,15 @@ _OTHER_KINDS = frozenset({"id", "id_token", "refresh", "refresh_token", "offline
 class ClaimRules:
     """The checks on the claims of one issuer's tokens."""
 
-    def __init__(
-        self, issuer: str, audiences: Sequence[str], audience_claim: str, tenant_claim: str | None
-    ) -> None:
+    def __init__(self, issuer: str, auth: Auth, resource_uri: str) -> None:
         self.issuer = issuer
+        self._preset = presets.preset_of(auth)
+        self._scope_prefix = presets.scope_prefix(auth, resource_uri)
+        audiences = auth.audience or [resource_uri]
         self._audiences = {_canonical(audience) for audience in audiences}
-        self._audience_claim = audience_claim
-        self._wrong_audience = f"The token's {audience_claim} claim is not {' or '.join(audiences)}."
-        self._tenant_claim = tenant_claim
+        self._audience_claim = auth.audience_claim or self._preset.audience_claim(auth)
+        self._wrong_audience = f"The token's {self._audience_claim} claim is not {' or '.join(audiences)}."
+        self._tenant_claim = auth.tenant_claim
 
     def check_issuer(self, claims: Mapping[str, Any]) -> None:
         """Raise `InvalidToken` unless the claims name this issuer."""
@@ -49,13 +52,16 @@ class ClaimRules:
         if claims.get("cnf"):
             raise InvalidToken("The token is bound to a key, and only bearer tokens are accepted.")
         clients = (claims.get(name) for name in ("client_id", "azp", "cid", "appid"))
-        granted = _texts(claims.get("scope")) + _texts(claims.get("scp"))
+        texts = _texts(claims.get("scope")) + _texts(claims.get("scp"))
+        granted = {scope for text in texts for scope in text.split(" ") if scope}
+        if self._scope_prefix:
+            granted |= {scope.removeprefix(self._scope_prefix) for scope in granted}
         return Caller(
             subject=_name(claims, "sub"),
             issuer=self.issuer,
             tenant=_name(claims, self._tenant_claim) if self._tenant_claim else None,
             client_id=next((client for client in clients if isinstance(client, str)), None),
-            scopes=frozenset(scope for text in granted for scope in text.split(" ") if scope),
+            scopes=frozenset(self._preset.scopes(claims, granted)),
             claims=claims,
             expires_at=expires_at,
         )

@@ -1,8 +1,9 @@
 """Decides who is calling and whether they may, before any handler runs."""
 
+import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import cached_property
 from typing import Any, Protocol
@@ -11,12 +12,13 @@ from mcp_types import PROTOCOL_VERSION_META_KEY
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ferrule.auth import policy
+from ferrule import audit
+from ferrule.auth import policy, presets
 from ferrule.auth.api_keys import ApiKeys
 from ferrule.auth.chain import Chain, issuer_verifiers
 from ferrule.auth.provider import Provider
 from ferrule.auth.rate_limit import RateLimit
-from ferrule.auth.refusal import Refusal, unavailable
+from ferrule.auth.refusal import Refusal, not_permitted, unavailable
 from ferrule.auth.resource_metadata import metadata_routes, metadata_url
 from ferrule.auth.verifier import Verifier, VerifierUnavailable
 from ferrule.caller import Caller
@@ -32,12 +34,24 @@ _HTTP_HINT = "Send it in the header Authorization: Bearer."
 _STDIO_HINT = f"Set MCP_STDIO_TOKEN, or send it in _meta.{META_KEY}."
 
 
-class SignInServer(Verifier, Protocol):
+class SignInServer(Protocol):
     """What the guard needs of an authorization server in the same process."""
 
     @property
-    def issuer(self) -> str:
-        """The URL by which clients know it."""
+    def issuer(self) -> str | None:
+        """The URL by which clients know it, if it issues tokens."""
+
+    def verifiers(self, of_issuer: Sequence[Verifier]) -> list[Verifier]:
+        """What to verify tokens with, given the verifiers for another issuer's."""
+
+    def offered_scopes(self) -> Sequence[str]:
+        """What a client is told to ask for at first."""
+
+    def withholds(self, caller: Caller, scopes: Collection[str]) -> str | None:
+        """Words for the scopes that this user would not get by signing in again."""
+
+    async def revoked(self, token: str) -> None:
+        """Return once this token has been revoked."""
 
     def routes(self) -> list[Route]:
         """Its routes, which need no token."""
@@ -71,8 +85,6 @@ class Guard:
         self._own_verifiers: list[Verifier] = list(auth.verifiers)
         if auth.api_keys:
             self._own_verifiers.append(ApiKeys(auth.api_keys.get_secret_value()))
-        if sign_in is not None:
-            self._own_verifiers.append(sign_in)
 
     # The next two wait for first use, because mounting an app changes its address.
 
@@ -80,7 +92,8 @@ class Guard:
     def _chain(self) -> Chain:
         # Our own come first, so that a key or token of ours is never sent out for introspection.
         others = issuer_verifiers(self._auth, self._address.resource_uri, self._provider)
-        return Chain([*self._own_verifiers, *others], self._auth.implied_scopes)
+        rest = self._sign_in.verifiers(others) if self._sign_in else others
+        return Chain([*self._own_verifiers, *rest], self._auth.implied_scopes)
 
     @cached_property
     def _servers(self) -> list[str]:
@@ -112,11 +125,16 @@ class Guard:
         return routes + (self._sign_in.routes() if self._sign_in else [])
 
     def _initial_scopes(self) -> Sequence[str]:
-        if self._auth.initial_scopes or self._sign_in:
-            return self._auth.initial_scopes
+        if self._sign_in and self._sign_in.issuer:
+            return self._sign_in.offered_scopes()
         # Told nothing, the official client asks for every scope that the provider has, for any service.
         listed = (entry for entry in self._catalog.entries() if entry.visible is None)
-        return sorted({scope for entry in listed for scope in entry.scopes})
+        scopes = self._auth.initial_scopes or {scope for entry in listed for scope in entry.scopes}
+        return presets.long_names(scopes, self._scope_prefix())
+
+    def _scope_prefix(self) -> str:
+        issues_tokens = self._sign_in and self._sign_in.issuer
+        return "" if issues_tokens else presets.scope_prefix(self._auth, self._address.resource_uri)
 
     async def check(self) -> list[str]:
         """What stands in the way of verifying a token now."""
@@ -156,8 +174,13 @@ class Guard:
                 )
             await self.charge(caller, "")
         except Refusal as refusal:
+            _audit(refusal, None, {})
             raise refusal.as_error() from None
         return caller
+
+    async def revoked(self, token: str) -> None:
+        """Return once this token has been revoked. Only a token from our own sign-in can be."""
+        await (self._sign_in.revoked(token) if self._sign_in else asyncio.Event().wait())
 
     async def charge(self, caller: Caller | None, address: str) -> None:
         """Count a request against the rate limit, if there is one."""
@@ -175,12 +198,29 @@ class Guard:
             if needed:
                 raise Refusal(401, f"This needs a token with the scope {_list(needed)}.", scopes=needed)
         elif not needed <= caller.scopes:
-            message = f"The token lacks the scope {_list(needed - caller.scopes)}."
+            missing = needed - caller.scopes
+            withheld = self._sign_in.withholds(caller, missing) if self._sign_in else None
+            if caller.issuer == policy.issuer_of(self._auth):
+                withheld = (
+                    _list(missing)
+                    if presets.preset_of(self._auth).withholds(caller.claims, missing)
+                    else None
+                )
+            if withheld:
+                raise not_permitted(
+                    f"This account does not have the scope {withheld}. Signing in again will not help."
+                    f" Ask whoever runs {self._name}.",
+                    needed,
+                )
+            message = f"The token lacks the scope {_list(missing)}."
             raise Refusal(403, message, error="insufficient_scope", scopes=needed)
 
     def response(self, refusal: Refusal, caller: Caller | None, message: Mapping[str, Any]) -> Response:
         """A refusal as an HTTP response, with the challenge that tells a client what to ask for."""
+        _audit(refusal, caller, message)
         ask_for = set(self._auth.initial_scopes if refusal.status == 401 else ())
+        if refusal.status == 401 and refusal.scopes and self._sign_in and self._sign_in.issuer:
+            ask_for.update(self._sign_in.offered_scopes())
         if (
             refusal.status == 403
             and caller
@@ -190,7 +230,22 @@ class Guard:
             used = {scope for entry in self._catalog.entries() for scope in entry.scopes}
             ask_for = (used & caller.scopes) | set(self._auth.initial_scopes)
         url = metadata_url(self._address.resource_uri) if self._servers else None
-        return refusal.as_response(message.get("id"), url, ask_for)
+        return refusal.as_response(
+            message.get("id"), url, presets.long_names({*refusal.scopes, *ask_for}, self._scope_prefix())
+        )
+
+
+def _audit(refusal: Refusal, caller: Caller | None, message: Mapping[str, Any]) -> None:
+    # A request with no token is how every sign-in starts, and an outage is not a decision.
+    if refusal.error or refusal.status == 429:
+        method, name = message.get("method"), _field(message, "params", "name")
+        audit.record(
+            "refused",
+            caller,
+            method=method,
+            name=name if isinstance(name, str) else None,
+            reason=str(refusal),
+        )
 
 
 def _without_scheme(value: object) -> str:

@@ -1,12 +1,21 @@
 """Reads the settings as a whole: which ways of verifying they turn on, and what they leave out."""
 
+from ferrule.auth.presets import preset_of
 from ferrule.auth.provider import is_secure_url
 from ferrule.errors import SettingsError
 from ferrule.settings.auth import Auth
 from ferrule.settings.fields import variable_of
 
 _INTROSPECTION = ("introspection_url", "introspection_client_id", "introspection_client_secret")
-_NEED_AN_ISSUER = ("jwks_uri", "token_secret", "introspection_url", "audience", "audience_claim")
+_NEED_AN_ISSUER = (
+    "jwks_uri",
+    "token_secret",
+    "introspection_url",
+    "audience",
+    "audience_claim",
+    "provider",
+    "scope_prefix",
+)
 _NEED_A_VERIFIER = ("required", "initial_scopes", "stdio_token", "implied_scopes")
 
 
@@ -58,6 +67,7 @@ def validate(auth: Auth, sign_in: bool) -> None:
         raise _missing(["audience_claim"], "TOKEN_AUDIENCE")
     if not protects(auth, sign_in) and (some := given(*_NEED_A_VERIFIER)):
         raise _missing(some, "a way to verify tokens, such as AUTH_SERVER_URL or MCP_API_KEYS")
+    preset_of(auth).check(auth)
     for verifier in auth.verifiers:
         if not callable(getattr(verifier, "verify", None)):
             raise SettingsError(

@@ -19,11 +19,13 @@ T = TypeVar("T")
 
 
 class NoDocument(VerifierUnavailable):
-    """The server answered, but not with a JSON object."""
+    """The server answered, but not with the JSON that was asked for."""
 
-    def __init__(self, problem: str, status: int = 200) -> None:
+    def __init__(self, problem: str, status: int = 200, document: object = None) -> None:
         super().__init__(problem)
         self.status = status
+        self.document = document if isinstance(document, dict) else {}
+        """The JSON object that came with an error status."""
 
 
 def is_secure_url(url: object) -> bool:
@@ -72,6 +74,13 @@ class Provider:
 
     async def fetch(self, url: str, method: str = "GET", **request: Any) -> dict[str, Any]:
         """The JSON object at a URL. Raises `VerifierUnavailable`."""
+        document = await self.fetch_json(url, method, **request)
+        if not isinstance(document, dict):
+            raise NoDocument(f"{url} did not send a JSON object")
+        return document
+
+    async def fetch_json(self, url: str, method: str = "GET", **request: Any) -> Any:
+        """Any JSON value at a URL, or None if it is not JSON. Raises `VerifierUnavailable`."""
         if self._client is None:
             self._client = httpx2.AsyncClient(
                 # Uncompressed, so that the size limit bounds memory.
@@ -86,10 +95,6 @@ class Provider:
                 self._turns,
                 self._client.stream(method, url, **request) as response,
             ):
-                if response.status_code != 200:
-                    raise NoDocument(
-                        f"{url} answered with status {response.status_code}", response.status_code
-                    )
                 async for chunk in response.aiter_raw():
                     body += chunk
                     if len(body) > MAX_DOCUMENT_BYTES:
@@ -102,8 +107,8 @@ class Provider:
             document = json.loads(body)
         except (ValueError, RecursionError):
             document = None
-        if not isinstance(document, dict):
-            raise NoDocument(f"{url} did not send a JSON object")
+        if (status := response.status_code) != 200:
+            raise NoDocument(f"{url} answered with status {status}", status, document)
         return document
 
     async def discover(self, server_url: str, issuers: Collection[str], *needs: str) -> dict[str, Any]:

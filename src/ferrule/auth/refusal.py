@@ -36,15 +36,16 @@ class Refusal(Exception):
         return MCPError(**self._error())
 
     def as_response(self, request_id: object, metadata_url: str | None, ask_for: Iterable[str]) -> Response:
-        """`ask_for` holds the scopes that the client should request besides those that are needed now."""
-        headers = {"cache-control": "no-store"}
-        if self.retry_after is None:
-            headers["www-authenticate"] = self._challenge(metadata_url, ask_for)
-        else:
-            headers["retry-after"] = str(self.retry_after)
+        """`ask_for` holds the scopes that the client should request, as its provider names them."""
         known = type(request_id) in (str, int)
+        status = 403 if self.status == 200 and not known else self.status
+        headers = {"cache-control": "no-store"}
+        if self.retry_after is not None:
+            headers["retry-after"] = str(self.retry_after)
+        elif self.status != 200:
+            headers["www-authenticate"] = self._challenge(metadata_url, ask_for)
         body = {"jsonrpc": "2.0", "id": request_id if known else None, "error": self._error()}
-        return Response(json.dumps(body), self.status, headers, media_type="application/json")
+        return Response(json.dumps(body), status, headers, media_type="application/json")
 
     def _error(self) -> dict[str, Any]:
         data: dict[str, Any]
@@ -60,7 +61,7 @@ class Refusal(Exception):
     def _challenge(self, metadata_url: str | None, ask_for: Iterable[str]) -> str:
         parameters = {
             "error": self.error,
-            "scope": " ".join(sorted({*self.scopes, *ask_for} - {"offline_access"})),
+            "scope": " ".join(sorted(set(ask_for) - {"offline_access"})),
             "resource_metadata": metadata_url,
             "realm": None if metadata_url else "mcp",
             # Last, and with no equals sign, because clients search the whole header for each name.
@@ -78,3 +79,8 @@ def _quotable(text: str) -> str:
 def unavailable(what: str) -> Refusal:
     """For a check that cannot be made now, so that the client keeps its token."""
     return Refusal(503, f"{what} cannot be checked right now. Try again.", retry_after=2)
+
+
+def not_permitted(reason: str, scopes: Iterable[str]) -> Refusal:
+    """For a user who cannot get a scope. After a 403 a client opens the browser, or drops the message."""
+    return Refusal(200, reason, error="access_denied", scopes=scopes)

@@ -7,6 +7,7 @@ from typing import Any
 from mcp import MCPError
 from mcp_types import METHOD_NOT_FOUND
 
+from ferrule import audit
 from ferrule.catalog import Tool
 from ferrule.protocol.methods import FIRST_WITH_TASKS
 from ferrule.protocol.request import ClientRequest
@@ -53,7 +54,9 @@ class Calls:
         if (prompt := self.access.prompt(name, caller)) is None:
             raise unknown("prompt", name)
         self.access.authorize(prompt, caller)
-        call = Call(prompt, "prompts/get", name, request.params.get("arguments") or {}, caller, request)
+        call = _audited(
+            Call(prompt, "prompts/get", name, request.params.get("arguments") or {}, caller, request)
+        )
         return await self.driver.serve(call, request)
 
     async def read_resource(self, request: ClientRequest) -> dict[str, Any]:
@@ -63,7 +66,7 @@ class Calls:
             raise resource_not_found(uri, request.modern)
         resource, values = found
         self.access.authorize(resource, caller)
-        call = Call(resource, "resources/read", uri, values, caller, request)
+        call = _audited(Call(resource, "resources/read", uri, values, caller, request))
         result = await self.driver.serve(call, request)
         if not request.modern or "contents" not in result:
             return result
@@ -77,4 +80,11 @@ class Calls:
     async def _tool_call(self, request: ClientRequest) -> Call:
         params, caller = request.params, request.caller
         tool = await self.access.usable_tool(params["name"], caller)
-        return Call(tool, "tools/call", tool.name, params.get("arguments") or {}, caller, request)
+        return _audited(Call(tool, "tools/call", tool.name, params.get("arguments") or {}, caller, request))
+
+
+def _audited(call: Call) -> Call:
+    # The entry's name, since the values in a resource's URI are arguments.
+    if call.caller is not None:
+        audit.record("called", call.caller, method=call.method, name=call.entry.name)
+    return call

@@ -9,6 +9,7 @@ from typing import Any
 from mcp import MCPError
 from mcp_types import INVALID_PARAMS
 
+from ferrule import audit
 from ferrule.caller import Caller
 from ferrule.catalog import Catalog, Entry, Prompt, Resource, Tool
 from ferrule.runs import faults
@@ -95,6 +96,7 @@ class Access:
         if not entry.scopes or (caller is not None and entry.scopes.issubset(caller.scopes)):
             return
         needs = f"The {entry.kind} {entry.name!r} needs the scopes: {' '.join(sorted(entry.scopes))}."
+        audit.record("refused", caller, name=entry.name, reason=needs)
         if not self.protected:
             needs += (
                 " This server checks no tokens, so nobody has them: set AUTH_SERVER_URL or another verifier."

@@ -12,6 +12,7 @@ from ferrule.runs.journal import Record, Run, digest
 from ferrule.runs.outcomes import Cancel, Crash, Fault, Pause, Restart, Stop, Wait
 from ferrule.runs.questions import Question
 from ferrule.runs.replay import Replay, StepMismatch, let_others_run
+from ferrule.runs.token_mask import TokenMask
 
 # After this, a question waits only for the steps that are under way.
 _SETTLE_SECONDS = 1
@@ -50,6 +51,7 @@ class Attempt:
 
     def __init__(self, run: Run) -> None:
         self.run = run
+        self.mask = TokenMask(run.id)
         self.loop = asyncio.get_running_loop()
         self.begin()
 

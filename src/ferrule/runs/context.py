@@ -59,7 +59,9 @@ class Context(Injected):
         steps: StepRunner,
         waits: Waits,
         call_tool: Callable[[str, Mapping[str, Any]], Awaitable[Any]],
+        provider_token: Callable[[Caller | None], Awaitable[str]] | None,
     ) -> None:
+        self._provider_token = provider_token
         self._steps = steps
         self._waits = waits
         self._call_tool = call_tool
@@ -202,6 +204,16 @@ class Context(Injected):
         return read()
 
     @must_be_awaited
+    async def provider_token(self) -> str:
+        """The caller's own access token at the identity provider, refreshed when it is due."""
+        if self._provider_token is None:
+            fix = "Set SIGN_IN_PROVIDER_TOKENS=true and MCP_SECRET_KEYS"
+            raise DefinitionError("ctx.provider_token", "the server keeps no provider tokens", fix)
+        token = await self._provider_token(self.caller)
+        self._attempt.mask.tokens.add(token)
+        return token
+
+    @must_be_awaited
     async def call_tool(self, name: str, arguments: Mapping[str, Any] | None = None) -> Any:
         """Call another tool of this app as the same caller, through all its checks, and return its value.
 
@@ -289,10 +301,13 @@ class Context(Injected):
         """Say how far the work is. Await it; in a `def` that runs in a thread, just call it."""
         if not math.isfinite(done) or (total is not None and not math.isfinite(total)):
             raise ValueError("progress takes finite numbers")
+        message = self._attempt.mask.hide(message)
         return self._send(self._call.requester.progress(done, total, message and clean_text(message)))
 
     def log(self, level: LogLevel, data: Any) -> Coroutine[Any, Any, None]:
         """Send a log message to the client, if it wants this level. Use it like `progress`."""
+        if self._attempt.mask.tokens:
+            data = self._attempt.mask.hide(to_jsonable_python(data, fallback=str))
         return self._send(
             self._call.requester.log(level, clean_text(data) if isinstance(data, str) else data)
         )
@@ -339,6 +354,7 @@ class Context(Injected):
     ) -> T:
         self._call.personal = True
         attempt, log = self._attempt, self._attempt.run.questions
+        request = attempt.mask.hide(request)
         question = attempt.identify(request, key)
         id_ = question.id or ""
         if attempt.run.format == 1 and id_ not in log.answers and not attempt.in_handler():

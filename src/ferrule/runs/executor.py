@@ -5,13 +5,14 @@ import dataclasses
 import functools
 import inspect
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
 from mcp import MCPError
 from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, InputRequiredResult
 
+from ferrule.caller import Caller
 from ferrule.catalog import Resource, clean_text
 from ferrule.errors import ArgumentError, Declined, DefinitionError, NotFound, StoreError, ToolError
 from ferrule.runs import faults
@@ -63,6 +64,7 @@ class Executor:
     steps: StepRunner
     waits: Waits
     telemetry: Telemetry
+    provider_token: Callable[[Caller | None], Awaitable[str]] | None = None
     _stopping: set[asyncio.Task[Any]] = dataclasses.field(default_factory=set)
 
     def is_plain(self, call: Call) -> bool:
@@ -204,7 +206,8 @@ class Executor:
     async def _conclude(self, call: Call, attempt: Attempt, task: asyncio.Task[Any]) -> Outcome:
         stop, log = attempt.stop, attempt.run.questions
         if isinstance(stop, Fault):
-            return _with_cause(self.failure(call, stop.error), attempt, stop.error)
+            error = attempt.mask.hide_in_error(stop.error)
+            return _with_cause(self.failure(call, error), attempt, error)
         if stop is not None and not isinstance(stop, Pause | Detach):
             return Abandoned(stop)
         outcome: Outcome | BaseException
@@ -236,16 +239,27 @@ class Executor:
         try:
             with self.telemetry.run(call.entry.name, attempt.run.trace, call.task_id):
                 value = await (body or self._chain(call, attempt))(self._context(call, attempt))
-                return self._outcome_of(call, value)
+                outcome = self._outcome_of(call, value)
+                if attempt.mask.tokens and isinstance(outcome, Completed):
+                    outcome.result = attempt.mask.hide(outcome.result)
+                elif attempt.mask.tokens and isinstance(outcome, Suspended):
+                    hidden = (q._replace(request=attempt.mask.hide(q.request)) for q in outcome.questions)
+                    outcome.questions = list(hidden)
+                return outcome
         except BaseException as error:
             # Even SystemExit: no handler ends the server.
             if isinstance(error, Stop):
                 attempt.halt(error)
-            return error
+            return attempt.mask.hide_in_error(error)
 
     def _context(self, call: Call, attempt: Attempt) -> Context:
         return Context(
-            call, attempt, self.steps, self.waits, functools.partial(self.call_tool, call, attempt)
+            call,
+            attempt,
+            self.steps,
+            self.waits,
+            functools.partial(self.call_tool, call, attempt),
+            self.provider_token,
         )
 
     def _chain(self, call: Call, attempt: Attempt) -> Next:
@@ -318,7 +332,9 @@ def _with_cause(outcome: Completed | Failed, attempt: Attempt, error: BaseExcept
         if error is not None and not any(link is raised for link in chain):
             step, raised = None, error
         outcome.cause = Cause(
-            None if raised is None else faults.summary(raised), step, took_steps=attempt.steps_taken > 0
+            None if raised is None else faults.summary(attempt.mask.hide_in_error(raised)),
+            step,
+            took_steps=attempt.steps_taken > 0,
         )
     return outcome
 

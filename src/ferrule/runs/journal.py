@@ -54,6 +54,8 @@ class Record(NamedTuple):
     """It left a transaction open, so this only holds its place. A revision has its value."""
     pending: bool = False
     """It has failed and will be tried again, so this only says what it is. It has no place in the order."""
+    held_token: bool = False
+    """Its value has a placeholder where the function returned the caller's provider token."""
 
     def entry(self, *, revision: bool = False) -> dict[str, str]:
         """The journal entry. The first value under a key stays, so a later one goes in as a `revision`."""

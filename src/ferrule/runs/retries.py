@@ -115,15 +115,15 @@ class RetrySchedule:
                 "name": step.name,
                 "at": clock.now(),
                 "error": step_values.encode_error(error)[0],
-                "text": faults.summary(error),
+                "text": faults.summary(attempt.mask.hide_in_error(error)),
                 "until": clock.now() + delay if again else None,
             }
-            await attempt.write({self._note(self._started, "failed"): json.dumps(failure)})
+            await attempt.write({self._note(self._started, "failed"): json.dumps(attempt.mask.hide(failure))})
             if not again:
                 raise
             logger.warning(
                 "Step %r failed in attempt %d of %d, and is tried again in %.1f s: %r",
-                *(step.name, self._started, step.attempts, delay, error),
+                *(step.name, self._started, step.attempts, delay, attempt.mask.hide_in_error(error)),
             )
             raise TryAgain from None
 

@@ -38,12 +38,19 @@ class _TooLarge(Exception):
 class StepIdentity:
     """A step as it was called.
 
-    `injected` has the ids of the handler's dependencies: they are a step's means, not its arguments.
+    `injected` has the ids of the handler's dependencies: they are a step's means, not its arguments. So is
+    a provider token, which changes between runs: `hide` takes it out of text.
     """
 
     def __init__(
-        self, name: str, call: functools.partial[Any], handler: Callable[..., Any], injected: Container[int]
+        self,
+        name: str,
+        call: functools.partial[Any],
+        handler: Callable[..., Any],
+        injected: Container[int],
+        hide: Callable[[str], str],
     ) -> None:
+        self._hide = hide
         self.name = name
         self.call = call
         self.objects: list[Any] = []
@@ -59,7 +66,7 @@ class StepIdentity:
             raise DefinitionError(f"step {name!r}", problem, "Pass an id in its place") from None
         self.arguments |= self._captured_digests()
         attributes = [found for value in self.objects if (found := _attributes(value))]
-        self.fingerprint = _hash(repr(attributes)) if attributes else ""
+        self.fingerprint = _hash(hide(repr(attributes))) if attributes else ""
 
     def given(self) -> list[Any]:
         """Everything that the function can reach without going through a global."""
@@ -108,7 +115,7 @@ class StepIdentity:
 
     def _digest(self, value: Any, budget: float) -> str:
         self._budget = budget
-        return _hash(self._describe(value, MAX_DEPTH))
+        return _hash(self._hide(self._describe(value, MAX_DEPTH)))
 
     def _describe(self, value: Any, depth: int) -> str:
         """Text that is the same for equal values in every process."""

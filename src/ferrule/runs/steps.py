@@ -16,7 +16,7 @@ from pydantic_core import to_json
 from ferrule.catalog import clean_text
 from ferrule.catalog.handler import Dependency, Handler, is_async
 from ferrule.errors import DefinitionError, ToolError
-from ferrule.runs import format_1, step_values
+from ferrule.runs import format_1, step_values, token_mask
 from ferrule.runs.attempt import Attempt, current_step
 from ferrule.runs.dependencies import Dependencies
 from ferrule.runs.journal import Record, digest, pending_key
@@ -101,7 +101,9 @@ class StepRunner:
             declared = return_type(fn)
             with _recording(name):
                 classes = classes_in(declared)
-            identity = StepIdentity(name, functools.partial(fn, *args, **kwargs), handler, attempt.injected)
+            identity = StepIdentity(
+                name, functools.partial(fn, *args, **kwargs), handler, attempt.injected, attempt.mask.hide
+            )
             place = attempt.replay.claim(identity, attempt.injected)
         lead_time = attempt.loop.time() - max(_last_step_ended.get(0), attempt.started_at)
         step = _Step(
@@ -154,10 +156,15 @@ class StepRunner:
         """The handler sees only what the record holds, on the first run too."""
         attempt, old = step.attempt, record.arguments is None
         if record.error is None and not record.cut_off:
+            value = record.value
+            if record.held_token:
+                value = token_mask.replace(
+                    value, attempt.mask.placeholder, await step.context.provider_token()
+                )
             with attempt.fatal(), _recording(record.name):
                 if old:
                     return format_1.read_value(record, step.declared)
-                return step_values.decode(record.value, step.classes)
+                return step_values.decode(value, step.classes)
         step.replay.failed(step.place)
         if record.cut_off:
             # The handler gave up on it after about this long, and is about to do so again.
@@ -227,7 +234,7 @@ class StepRunner:
             if step.record is None:
                 step.raised = error
                 encoded, step.classes = step_values.encode_error(error)
-                attempt.failures |= self._end(step, error=encoded)
+                attempt.failures |= self._end(step, error=attempt.mask.hide(encoded))
             return
         if step.record is not None:
             return
@@ -237,7 +244,8 @@ class StepRunner:
                 raise ToolError(f"The result of step {name!r} is over {limit} bytes (MCP_MAX_RESULT_BYTES).")
         if isinstance(attempt.stop, Crash):
             raise attempt.stop
-        entry = self._end(step, value=encoded)
+        masked = attempt.mask.hide(encoded, attempt.mask.placeholder) if attempt.mask.tokens else encoded
+        entry = self._end(step, value=masked, held_token=masked is not encoded and masked != encoded)
         if (record := step.place.record) and (used := _open_transactions(step, open_before)):
             attempt.uncommitted.append((record, used))
             placeholder = record._replace(value=None, uncommitted=True)

@@ -1,13 +1,18 @@
 """Settings for protecting a server."""
 
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, SecretStr
 
-from ferrule.settings.fields import Flag, Group, Words, setting
+from ferrule.settings.fields import Flag, Folded, Group, Words, setting
 
 URL = "an https URL"
 CLAIM = "the name of a claim"
+PROVIDERS = "auth0, cognito, entra, github, google, keycloak, okta or generic"
+
+ProviderName = Annotated[
+    Literal["auth0", "cognito", "entra", "github", "google", "keycloak", "okta", "generic"], Folded
+]
 
 
 class Auth(Group):
@@ -19,6 +24,10 @@ class Auth(Group):
     audience: Words = setting((), "TOKEN_AUDIENCE", "audiences, separated by commas")
     required: Flag | None = setting(None, "OAUTH_REQUIRED", "true or false")
 
+    provider: ProviderName | None = setting(None, "MCP_AUTH_PROVIDER", PROVIDERS)
+    scope_prefix: str | None = setting(
+        None, "MCP_SCOPE_PREFIX", "the API's identifier at the provider", pattern=r"^[!#-\[\]-~]+$"
+    )
     audience_claim: str | None = setting(None, "MCP_AUDIENCE_CLAIM", CLAIM, min_length=1)
     tenant_claim: str | None = setting(None, "MCP_TENANT_CLAIM", CLAIM, min_length=1)
     initial_scopes: Words = setting((), "MCP_INITIAL_SCOPES", "scopes, separated by commas or spaces")

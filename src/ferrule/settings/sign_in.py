@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, SecretStr, StringConstraints
 
+from ferrule.settings.auth import CLAIM, PROVIDERS, URL, ProviderName
 from ferrule.settings.fields import Flag, Folded, Group, Split, Words, setting
 
 RULES = "rules separated by commas, each one of: name@example.com, @example.com, CLAIM=VALUE, *"
@@ -52,14 +53,25 @@ Scheme = Annotated[str, Folded, StringConstraints(pattern=r"^[a-z][a-z0-9+.-]*$"
 
 
 class SignIn(Group):
-    """An authorization server in front of an OpenID Connect provider."""
+    """An authorization server in front of an identity provider."""
 
+    provider: ProviderName | None = setting(None, "SIGN_IN_PROVIDER", PROVIDERS)
     issuer: str | None = setting(None, "SIGN_IN_ISSUER", "the provider's issuer URL", pattern="^https?://.")
     client_id: str | None = setting(None, "SIGN_IN_CLIENT_ID", "this server's client id at the provider")
     client_secret: SecretStr | None = setting(None, "SIGN_IN_CLIENT_SECRET", "that client's secret")
     provider_scopes: Words = setting(
         ("openid", "email", "profile"), "SIGN_IN_PROVIDER_SCOPES", "scopes, separated by commas"
     )
+    claims: Words = setting((), "SIGN_IN_CLAIMS", "names of claims, separated by commas")
+
+    authorization_url: str | None = setting(None, "SIGN_IN_AUTHORIZATION_URL", URL)
+    token_url: str | None = setting(None, "SIGN_IN_TOKEN_URL", URL)
+    user_url: str | None = setting(None, "SIGN_IN_USER_URL", URL)
+    subject_claim: str = setting("id", "SIGN_IN_SUBJECT_CLAIM", CLAIM, min_length=1)
+
+    recheck: Flag = setting(True, "SIGN_IN_RECHECK", "true or false")
+    provider_tokens: Flag = setting(False, "SIGN_IN_PROVIDER_TOKENS", "true or false")
+    exchange_audience: str | None = setting(None, "SIGN_IN_EXCHANGE_AUDIENCE", "the other API's audience")
 
     allow: Rules = setting((), "SIGN_IN_ALLOW", RULES)
     deny: Rules = setting((), "SIGN_IN_DENY", RULES)
@@ -79,6 +91,7 @@ class SignIn(Group):
     max_grants: int = setting(100_000, "SIGN_IN_MAX_GRANTS", "a whole number above 0", gt=0)
 
     dynamic_registration: Flag = setting(True, "SIGN_IN_DYNAMIC_REGISTRATION", "true or false")
+    client_documents: Flag = setting(True, "SIGN_IN_CLIENT_DOCUMENTS", "true or false")
     redirect_schemes: Annotated[tuple[Scheme, ...], Split] = setting(
         (), "SIGN_IN_REDIRECT_SCHEMES", "names of URL schemes without ://, separated by commas"
     )

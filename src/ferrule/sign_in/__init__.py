@@ -1,4 +1,4 @@
-"""An OAuth authorization server for MCP clients, in front of any OpenID Connect provider."""
+"""An OAuth authorization server for MCP clients, in front of an identity provider."""
 
 from ferrule.sign_in.server import AuthorizationServer
 

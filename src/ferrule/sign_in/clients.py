@@ -1,6 +1,8 @@
 """Who a client is: what its metadata document says, or what it registered."""
 
 import dataclasses
+import logging
+import math
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +11,7 @@ from mcp.shared.auth import OAuthClientMetadata
 from pydantic import ValidationError
 from pydantic_core import from_json
 
+from ferrule.auth.chain import OUTAGE_LOG_SECONDS
 from ferrule.auth.client_metadata import (
     ClientMetadataResolver,
     ClientMetadataUnavailable,
@@ -17,7 +20,9 @@ from ferrule.auth.client_metadata import (
 from ferrule.auth.client_metadata.document import first_problem, locate
 from ferrule.sign_in import redirects
 from ferrule.sign_in.config import ServerConfig
-from ferrule.sign_in.oauth import OAuthError, digest, random_text, unavailable
+from ferrule.sign_in.oauth import JWT_BEARER, OAuthError, digest, random_text, unavailable
+
+logger = logging.getLogger("ferrule.sign_in")
 
 MAX_NAME_LENGTH = 80
 MAX_CLIENT_ID_LENGTH = 3000
@@ -48,6 +53,7 @@ class ClientRegistry:
 
     def __init__(self, config: ServerConfig) -> None:
         self._config = config
+        self._logged_at = -math.inf
         self.resolver: ClientMetadataResolver = config.settings.client_resolver or ClientMetadataResolver()
 
     async def find(self, client_id: str) -> Client:
@@ -64,11 +70,17 @@ class ClientRegistry:
         return Client(client_id, *sealed)
 
     async def _from_document(self, url: str) -> Client:
+        if not self._config.settings.client_documents:
+            raise OAuthError(
+                "invalid_client", "This server takes no metadata documents. Register the app.", 401
+            )
         try:
             document = await self.resolver.resolve(url)
         except InvalidClientMetadata as error:
+            self._log_failure(url, error)
             raise OAuthError("invalid_client", f"The app's client_id is refused. {error}", 401) from None
         except ClientMetadataUnavailable as error:
+            self._log_failure(url, error)
             raise unavailable(f"The app's metadata document cannot be fetched. {error}") from None
         signs = document.token_endpoint_auth_method == "private_key_jwt"
         return Client(
@@ -79,10 +91,26 @@ class ClientRegistry:
             keys=(document.jwks or document.jwks_uri) if signs else None,
         )
 
+    def _log_failure(self, url: str, error: Exception) -> None:
+        # Anyone can cause this, so it is logged only now and then.
+        if time.monotonic() - self._logged_at >= OUTAGE_LOG_SECONDS:
+            self._logged_at = time.monotonic()
+            logger.warning(
+                "The client metadata document %r cannot be used: %s Cause: %r. Behind a proxy, set"
+                " HTTPS_PROXY. With no way out, set SIGN_IN_CLIENT_DOCUMENTS=false, and clients register.",
+                url,
+                error,
+                error.__cause__ or error,
+            )
+
     async def register(self, body: bytes) -> dict[str, Any]:
         """RFC 7591. The answer says what was kept."""
         try:
             sent = from_json(body)
+            # A client that only presents its enterprise's assertions never sends a browser anywhere.
+            enterprise = isinstance(sent, dict) and sent.get("grant_types") == [JWT_BEARER]
+            if enterprise:
+                sent = {**sent, "redirect_uris": None}
             asked = OAuthClientMetadata.model_validate(sent)
         except ValidationError as error:
             about_redirects = error.errors()[0]["loc"][:1] == ("redirect_uris",)
@@ -90,11 +118,13 @@ class ClientRegistry:
             raise OAuthError(code, first_problem(error)) from None
         except ValueError:
             raise OAuthError("invalid_client_metadata", "The body is not JSON.") from None
-        if "authorization_code" not in asked.grant_types or "code" not in asked.response_types:
+        if not enterprise and (
+            "authorization_code" not in asked.grant_types or "code" not in asked.response_types
+        ):
             raise OAuthError("invalid_client_metadata", "A client must use the authorization code grant.")
         # As typed: the model tidies URLs, and these are compared as text.
         uris = self._usable(sent["redirect_uris"] or [])
-        if not uris:
+        if not uris and not enterprise:
             raise OAuthError("invalid_redirect_uri", redirects.RULE)
         method = asked.token_endpoint_auth_method or "client_secret_basic"
         secret = random_text() if method.startswith("client_secret") else None
@@ -117,14 +147,14 @@ class ClientRegistry:
             "client_name": client.name,
             "redirect_uris": uris,
             "token_endpoint_auth_method": method,
-            "grant_types": GRANT_TYPES if client.refreshes else GRANT_TYPES[:1],
+            "grant_types": [kind for kind in (*GRANT_TYPES, JWT_BEARER) if kind in asked.grant_types],
             "response_types": ["code"],
             **({"client_secret": secret, "client_secret_expires_at": 0} if secret else {}),
             **({"jwks_uri" if isinstance(client.keys, str) else "jwks": client.keys} if client.keys else {}),
         }
 
     def _usable(self, uris: list[str]) -> list[str]:
-        schemes = self._config.settings.redirect_schemes
+        schemes = self._config.redirect_schemes
         return [uri for uri in dict.fromkeys(uris) if redirects.is_usable(uri, schemes)]
 
 

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -17,16 +17,19 @@ from ferrule.auth.chain import OUTAGE_LOG_SECONDS
 from ferrule.auth.key_set import ALGORITHMS
 from ferrule.auth.verifier import VerifierUnavailable
 from ferrule.errors import StoreError
-from ferrule.sign_in import pages
-from ferrule.sign_in.clients import GRANT_TYPES, ClientRegistry
+from ferrule.sign_in import enterprise
+from ferrule.sign_in.clients import ClientRegistry
 from ferrule.sign_in.config import ServerConfig
 from ferrule.sign_in.credentials import ClientAuthenticator, Credentials
 from ferrule.sign_in.flow import AuthorizationFlow
 from ferrule.sign_in.grants import GrantStore
-from ferrule.sign_in.identity_provider import IdentityProvider
-from ferrule.sign_in.oauth import MAX_REQUEST_BYTES, NO_STORE, OAuthError, Parameters, unavailable
+from ferrule.sign_in.oauth import JWT_BEARER, MAX_REQUEST_BYTES, NO_STORE, OAuthError, Parameters, unavailable
 from ferrule.sign_in.policy import AccessRules
+from ferrule.sign_in.provider_access import ProviderAccess
+from ferrule.sign_in.providers import OpenIdProvider, provider_for
+from ferrule.sign_in.sessions import BrowserSessions
 from ferrule.sign_in.tokens import TokenService
+from ferrule.store.events import EventBus
 
 logger = logging.getLogger("ferrule.sign_in")
 
@@ -39,14 +42,31 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 class Endpoints:
     """The parts of the authorization server, and the routes that reach them."""
 
-    def __init__(self, config: ServerConfig, policy: AccessRules) -> None:
+    def __init__(
+        self,
+        config: ServerConfig,
+        policy: AccessRules,
+        events: EventBus,
+        offered_scopes: Callable[[], Sequence[str]],
+    ) -> None:
         self.config = config
-        grants = GrantStore(config)
-        self._provider = IdentityProvider(config.settings, policy.claim_names)
-        self._clients = ClientRegistry(config)
-        self._authenticator = ClientAuthenticator(config, self._clients, grants)
-        self._flow = AuthorizationFlow(config, policy, self._clients, grants, self._provider)
-        self.tokens = TokenService(config, policy, grants, self._authenticator)
+        self.grants = grants = GrantStore(config, policy, events)
+        self._offered_scopes = offered_scopes
+        self._provider = provider = provider_for(config, policy.claim_names)
+        self._clients = clients = ClientRegistry(config)
+        self._authenticator = authenticator = ClientAuthenticator(config, clients, grants)
+        self.provider_access = ProviderAccess(config, policy, grants, provider)
+        self.sessions = BrowserSessions(config, policy, grants, self.provider_access)
+        self.tokens = tokens = TokenService(config, policy, grants, authenticator, self.provider_access)
+        self._flow = AuthorizationFlow(
+            config, policy, clients, grants, provider, self.sessions, offered_scopes
+        )
+        self._grant_types = {"authorization_code": tokens.redeem, "refresh_token": tokens.refresh}
+        if isinstance(provider, OpenIdProvider):
+            grant = enterprise.EnterpriseGrant(
+                config, policy, provider, clients, authenticator, grants, tokens
+            )
+            self._grant_types[JWT_BEARER] = grant.redeem
         self._logged_at = -math.inf
 
     async def aclose(self) -> None:
@@ -56,12 +76,18 @@ class Endpoints:
 
     def routes(self) -> list[Route]:
         """The routes, with paths that count from the root of the origin."""
-        base = f"{self.config.prefix}/oauth"
+        base, flow = f"{self.config.prefix}/oauth", self._flow
         routes = [
+            self._route("GET", f"{base}/sign-in", flow.sign_in, flow.failure),
+            self._route("POST", f"{base}/sign-out", flow.sign_out, flow.failure),
+            self._route("GET", f"{base}/callback", flow.callback, flow.failure),
+        ]
+        if not self.config.issues_tokens:
+            return routes
+        routes += [
             Route(WELL_KNOWN + unquote(self.config.path), self._metadata),
-            self._route("GET", f"{base}/authorize", self._flow.authorize, pages.failure),
-            self._route("POST", f"{base}/consent", self._flow.consent, pages.failure),
-            self._route("GET", f"{base}/callback", self._flow.callback, pages.failure),
+            self._route("GET", f"{base}/authorize", flow.authorize, flow.failure),
+            self._route("POST", f"{base}/consent", flow.consent, flow.failure),
             self._route("POST", f"{base}/token", self._token, _as_json),
             self._route("POST", f"{base}/revoke", self._revoke, _as_json),
         ]
@@ -70,7 +96,7 @@ class Endpoints:
         return routes
 
     def _route(
-        self, method: str, path: str, endpoint: Endpoint, show: Callable[[OAuthError], Response]
+        self, method: str, path: str, endpoint: Endpoint, show: Callable[[Request, OAuthError], Response]
     ) -> Route:
         async def answer(request: Request) -> Response:
             try:
@@ -82,7 +108,7 @@ class Endpoints:
                     self._logged_at = time.monotonic()
                     logger.error("Signing in is unavailable: %s", outage)
                 error = unavailable("The server cannot sign anyone in just now. Try again in a moment.")
-            response = show(error)
+            response = show(request, error)
             if error.status in (429, 503):
                 response.headers["retry-after"] = "60" if error.status == 429 else "5"
             return response
@@ -100,27 +126,29 @@ class Endpoints:
             "revocation_endpoint": config.url("revoke"),
             "response_types_supported": ["code"],
             "response_modes_supported": ["query"],
-            "grant_types_supported": GRANT_TYPES,
+            "grant_types_supported": list(self._grant_types),
             "code_challenge_methods_supported": ["S256"],
             "authorization_response_iss_parameter_supported": True,
-            "client_id_metadata_document_supported": True,
+            "client_id_metadata_document_supported": config.settings.client_documents,
         }
         for endpoint in ("token_endpoint", "revocation_endpoint"):
             document[f"{endpoint}_auth_methods_supported"] = _AUTH_METHODS
             document[f"{endpoint}_auth_signing_alg_values_supported"] = sorted(ALGORITHMS)
         if config.settings.dynamic_registration:
             document["registration_endpoint"] = config.url("register")
-        # Not every scope: some clients ask for all that are listed.
-        if scopes := config.auth.initial_scopes:
+        if JWT_BEARER in self._grant_types:
+            document["authorization_grant_profiles_supported"] = [enterprise.PROFILE]
+        if scopes := self._offered_scopes():
             document["scopes_supported"] = scopes
         return JSONResponse(document, headers={"cache-control": "max-age=300"})
 
     async def _token(self, request: Request) -> Response:
         credentials, form = await self._read(request)
-        if form["grant_type"] not in GRANT_TYPES:
-            raise OAuthError("unsupported_grant_type", f"The grant_type must be {' or '.join(GRANT_TYPES)}.")
+        if not (issue := self._grant_types.get(form["grant_type"])):
+            raise OAuthError(
+                "unsupported_grant_type", f"The grant_type must be {' or '.join(self._grant_types)}."
+            )
         self.config.check_resource(form)
-        issue = self.tokens.redeem if form["grant_type"] == "authorization_code" else self.tokens.refresh
         answer = await issue(credentials, form)
         return JSONResponse(answer.model_dump(exclude_none=True), headers=NO_STORE)
 
@@ -143,7 +171,7 @@ class Endpoints:
         return await self._authenticator.read(form, request.headers.get("authorization", "")), form
 
 
-def _as_json(error: OAuthError) -> Response:
+def _as_json(request: Request, error: OAuthError) -> Response:
     challenge = {"www-authenticate": 'Basic realm="client"'} if error.status == 401 else {}
     body = {"error": error.error, "error_description": error.description}
     return JSONResponse(body, error.status, NO_STORE | challenge)

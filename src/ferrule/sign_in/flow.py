@@ -1,23 +1,26 @@
-"""The three steps that a browser takes: see the request, decide, and come back from the provider.
+"""The steps that a browser takes: see the request, decide, and come back from the provider.
 
 Until the provider has named an admitted user, all state travels sealed in the page and in cookies.
 """
 
 import logging
 import re
+from collections.abc import Callable, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from ferrule.sign_in import pages, redirects
+from ferrule import audit
+from ferrule.sign_in import redirects
 from ferrule.sign_in.clients import Client, ClientRegistry, has_document
-from ferrule.sign_in.config import ServerConfig, same_url
-from ferrule.sign_in.grants import Approval, GrantStore, Request
+from ferrule.sign_in.config import ServerConfig
+from ferrule.sign_in.grants import Approval, GrantStore, Request, approval_without_client
 from ferrule.sign_in.identity_provider import IdentityProvider, SignInFailed
 from ferrule.sign_in.oauth import OAuthError, Parameters, derive, digest, random_text, same
 from ferrule.sign_in.policy import AccessRules
+from ferrule.sign_in.sessions import BrowserSessions
 
 logger = logging.getLogger("ferrule.sign_in")
 
@@ -26,6 +29,8 @@ MAX_STATE_LENGTH = 1500
 MAX_COOKIE_BYTES = 3900
 MAX_OPEN_SIGN_INS = 3
 
+_APPROVAL = "approval-"
+_LOCAL_PATH = re.compile(rf"/(?![/\\])[!-~]{{0,{MAX_STATE_LENGTH - 1}}}")
 _32_BYTES = re.compile(r"[\w-]{43}", re.ASCII)
 _START_AGAIN = (
     "This sign-in has expired, was finished, or began in another browser. Start again from your app."
@@ -42,16 +47,17 @@ class AuthorizationFlow:
         clients: ClientRegistry,
         grants: GrantStore,
         provider: IdentityProvider,
+        sessions: BrowserSessions,
+        offered_scopes: Callable[[], Sequence[str]],
     ) -> None:
         self._config = config
+        self._pages = config.pages
         self._policy = policy
         self._clients = clients
         self._grants = grants
         self._provider = provider
-        # The prefix keeps a neighbouring subdomain from planting a cookie. Plain http cannot have it.
-        prefix = "__Host-" if config.secure else ""
-        self._browser_cookie = f"{prefix}ferrule-browser"
-        self._approval_cookie = f"{prefix}ferrule-approval-"
+        self._sessions = sessions
+        self._offered_scopes = offered_scopes
 
     async def authorize(self, http: HttpRequest) -> Response:
         """Show the consent page. It is shown every time: no earlier approval can stand in for this one."""
@@ -60,10 +66,17 @@ class AuthorizationFlow:
         uri, state = self._redirect_uri(client, query), query.get("state")
         try:
             request = self._read_request(client, uri, query)
-            flow = {"request": request.model_dump(), "state": state}
-            browser = http.cookies.get(self._browser_cookie, "")
-            browser = browser if _32_BYTES.fullmatch(browser) else random_text()
-            ticket = await self._config.seal("consent", {**flow, "browser": digest(browser)}, STEP_SECONDS)
+            offered, asked = set(self._offered_scopes()), set(request.scopes)
+            # To ask for nothing, or for all that is offered, is to ask for the scopes of hidden tools too.
+            every = not self._config.auth.initial_scopes and (not asked or asked >= offered != set())
+            flow = {
+                "request": request.model_dump() | ({"scopes": []} if every else {}),
+                "every": every,
+                "state": state,
+            }
+            ticket = await self._config.seal(
+                "consent", {**flow, "browser": self._pages.form_token(http)}, STEP_SECONDS
+            )
             if len(state or "") > MAX_STATE_LENGTH or len(ticket) > MAX_COOKIE_BYTES:
                 state = None
                 raise OAuthError(
@@ -73,65 +86,103 @@ class AuthorizationFlow:
         except OAuthError as error:
             back = self._back(uri, state, error=error.error, error_description=error.description)
             # Anyone can register any site, so sending a browser there unasked would be an open redirect.
-            return pages.redirect(back) if redirects.is_loopback(uri) else pages.failure(error, back)
-        response = pages.consent(
+            return (
+                self._pages.redirect(back) if redirects.is_loopback(uri) else self.failure(http, error, back)
+            )
+        host, on_device = redirects.destination(uri)
+        shown = asked | offered if every else asked
+        return self._pages.render(
+            http,
+            "consent.html",
             server=self._config.name,
             server_host=self._config.host,
             client=client.name,
             publisher=urlsplit(client.id).hostname if has_document(client.id) else None,
             redirect_uri=uri,
-            scopes=request.scopes,
-            provider=urlsplit(self._provider.issuer).netloc,
+            host=host,
+            on_device=on_device,
+            scopes=sorted(shown),
+            unnamed_scopes=every and shown != self._policy.scopes,
+            provider=self._config.provider_host,
             provider_scopes=self._provider.scopes,
+            acts_at_provider=self._config.settings.provider_tokens,
             ticket=ticket,
         )
-        self._set_cookie(response, self._browser_cookie, browser)
-        return response
 
     async def consent(self, http: HttpRequest) -> Response:
         """Take the user's decision, and send the browser on to the provider or back to the client."""
         form = Parameters(await http.body())
         flow = await self._config.unseal("consent", form.get("ticket"))
-        browser = http.cookies.get(self._browser_cookie, "")
-        if not flow or not same(flow.pop("browser"), digest(browser)) or not self._from_our_page(http):
+        if not flow or not self._pages.is_own_form(http, flow.pop("browser")):
             raise OAuthError("invalid_request", _START_AGAIN, 403)
         if form.get("decision") != "allow":
             return self._finish(flow, error="access_denied", error_description="The user said no.")
-        secret = random_text()
-        state = derive(secret, "state")
-        response = pages.redirect(
-            await self._provider.authorization_url(self._config.url("callback"), state, secret)
-        )
-        # Abandoned sign-ins would pile up until a proxy refuses the Cookie header. The oldest come first.
-        others = [
-            name
-            for name in http.cookies
-            if re.fullmatch(self._approval_cookie + r"[\w-]{43}", name, re.ASCII)
-        ]
-        for name in others[: 1 - MAX_OPEN_SIGN_INS]:
-            self._set_cookie(response, name, "", seconds=0)
-        approval = await self._config.seal("approval", {**flow, "secret": secret}, STEP_SECONDS)
-        self._set_cookie(response, self._approval_cookie + state, approval)
-        return response
+        return await self._to_provider(http, flow, offline=self._config.keeps_provider_tokens)
+
+    async def sign_in(self, http: HttpRequest) -> Response:
+        """Start a browser session. It gives no client anything, so there is nothing to consent to."""
+        query = Parameters(http.scope["query_string"])
+        path = query.get("next", "/")
+        if not _LOCAL_PATH.fullmatch(path):
+            raise OAuthError(
+                "invalid_request", f"next must be a path here, of at most {MAX_STATE_LENGTH} characters."
+            )
+        scopes = [*self._offered_scopes(), *query.get("scope", "").split()]
+        return await self._to_provider(http, {"next": path}, offline=False, scopes=scopes)
+
+    async def sign_out(self, http: HttpRequest) -> Response:
+        """End a browser session, at the request of one of our own pages."""
+        if not self._pages.is_own_form(http, Parameters(await http.body()).get("form_token")):
+            raise OAuthError("invalid_request", "This form has expired, or is from another site.", 403)
+        return await self._sessions.sign_out(http)
 
     async def callback(self, http: HttpRequest) -> Response:
-        """Go on only in the browser that approved this very request."""
+        """Go on only in the browser that began this very sign-in."""
         query = Parameters(http.scope["query_string"])
         state = query["state"]
-        flow = await self._config.unseal("approval", http.cookies.get(self._approval_cookie + state))
+        flow = await self._config.unseal("approval", self._pages.cookie(http, _APPROVAL + state))
         if not flow or not same(derive(flow["secret"], "state"), state):
             raise OAuthError("invalid_request", _START_AGAIN, 403)
         try:
-            response = await self._conclude(flow, query)
+            response = await self._conclude(http, flow, query)
         except SignInFailed as error:
             logger.warning("A sign-in failed at the provider: %s.", error)
-            response = self._failure(flow, "The provider did not confirm who you are.")
-        self._set_cookie(response, self._approval_cookie + state, "", seconds=0)
+            response = self._denied(http, flow, "The provider did not confirm who you are.")
+        self._pages.set_cookie(response, _APPROVAL + state, "", 0)
         return response
 
-    async def _conclude(self, flow: dict[str, Any], query: Parameters) -> Response:
+    def failure(self, http: HttpRequest, error: OAuthError, back: str | None = None) -> Response:
+        """The page for a sign-in that failed, with a link `back` to the client if it has one."""
+        return self._pages.render(
+            http,
+            "notice.html",
+            # A 401 would need a challenge, which a browser would turn into a password box.
+            400 if error.status == 401 else error.status,
+            label=error.error,
+            heading="You are not signed in",
+            text=str(error),
+            link=back and (back, f"Return to the app at {redirects.destination(back)[0]}"),
+        )
+
+    async def _to_provider(
+        self, http: HttpRequest, flow: dict[str, Any], *, offline: bool, scopes: Sequence[str] = ()
+    ) -> Response:
+        secret, prefix = random_text(), self._pages.cookie_prefix
+        url = await self._provider.authorization_url(secret, offline=offline, scopes=scopes)
+        response = self._pages.redirect(url)
+        # Abandoned sign-ins would pile up until a proxy refuses the Cookie header. The oldest come first.
+        others = [
+            name for name in http.cookies if re.fullmatch(rf"{prefix}{_APPROVAL}[\w-]{{43}}", name, re.ASCII)
+        ]
+        for name in others[: 1 - MAX_OPEN_SIGN_INS]:
+            self._pages.set_cookie(response, name.removeprefix(prefix), "", 0)
+        approval = await self._config.seal("approval", {**flow, "secret": secret}, STEP_SECONDS)
+        self._pages.set_cookie(response, _APPROVAL + derive(secret, "state"), approval, STEP_SECONDS)
+        return response
+
+    async def _conclude(self, http: HttpRequest, flow: dict[str, Any], query: Parameters) -> Response:
         await self._provider.check_origin(query.get("iss"))
-        if query.get("error") == "access_denied":
+        if query.get("error") == "access_denied" and "request" in flow:
             return self._finish(
                 flow, error="access_denied", error_description="The provider refused the sign-in."
             )
@@ -139,30 +190,31 @@ class AuthorizationFlow:
             raise SignInFailed(
                 f"it answered {query['error']!r:.100}, {query.get('error_description')!r:.300}"
             )
-        claims = await self._provider.identify(self._config.url("callback"), query["code"], flow["secret"])
+        claims, tokens = await self._provider.redeem(query["code"], flow["secret"])
         if objection := self._policy.objection(claims):
             logger.warning("User %r may not sign in: %s.", claims["sub"], objection)
-            return self._failure(flow, f"This account may not use {self._config.name}. Ask whoever runs it.")
-        request = Request.model_validate(flow["request"])
-        scopes = self._policy.permitted(claims, request.scopes)
-        approval = Approval(request=request.model_copy(update={"scopes": scopes}), claims=claims)
+            audit.record("refused", self._policy.caller(claims, (), None, None), reason=objection)
+            return self._denied(
+                http, flow, f"This account may not use {self._config.name}. Ask whoever runs it."
+            )
+        approval = approval_without_client(claims)
         if not await self._grants.first_use(approval, query["state"], STEP_SECONDS):
             raise OAuthError("invalid_request", _START_AGAIN, 403)
-        code = await self._grants.add_code(approval)
-        host = redirects.destination(request.redirect_uri)[0]
-        logger.info(
-            "User %r signed in for a client at %s, asked for %s and got %s.",
-            claims["sub"],
-            host,
-            request.scopes,
-            scopes,
+        if "next" in flow:
+            return await self._sessions.open(claims, tokens, flow["next"])
+        every = {"scopes": sorted(self._policy.scopes)} if flow.get("every") else {}
+        request = Request.model_validate(flow["request"] | every)
+        for scope, reason in self._policy.withheld(claims, request.scopes).items():
+            if reason:
+                logger.warning("User %r does not get the scope %s: %s.", claims["sub"], scope, reason)
+        return self._finish(
+            flow, code=await self._grants.add_code(Approval(request=request, claims=claims), tokens)
         )
-        return self._finish(flow, code=code)
 
     def _redirect_uri(self, client: Client, query: Parameters) -> str:
         only = client.redirect_uris[0] if len(client.redirect_uris) == 1 else None
         uri = query.get("redirect_uri", only) or query["redirect_uri"]
-        if not redirects.is_usable(uri, self._config.settings.redirect_schemes):
+        if not redirects.is_usable(uri, self._config.redirect_schemes):
             raise OAuthError("invalid_request", redirects.RULE)
         if not redirects.is_registered(uri, client.redirect_uris):
             raise OAuthError("invalid_request", "The redirect_uri is not one that the app registered.")
@@ -185,28 +237,16 @@ class AuthorizationFlow:
             scopes=sorted(self._policy.scopes.intersection(asked)),
         )
 
-    def _from_our_page(self, http: HttpRequest) -> bool:
-        """Cookies are shared among the ports of a host, so on loopback they alone prove little."""
-        origin = http.headers.get("origin", self._config.origin)
-        return http.headers.get("sec-fetch-site", "same-origin") == "same-origin" and same_url(
-            origin, self._config.origin
-        )
-
     def _finish(self, flow: dict[str, Any], **values: str) -> Response:
-        return pages.redirect(self._back(flow["request"]["redirect_uri"], flow["state"], **values))
+        return self._pages.redirect(self._back(flow["request"]["redirect_uri"], flow["state"], **values))
 
-    def _failure(self, flow: dict[str, Any], description: str) -> Response:
+    def _denied(self, http: HttpRequest, flow: dict[str, Any], description: str) -> Response:
         """A page, because few clients show the description of an error."""
-        error = OAuthError("access_denied", description, 403)
-        uri = flow["request"]["redirect_uri"]
-        return pages.failure(
-            error, self._back(uri, flow["state"], error=error.error, error_description=error.description)
-        )
+        error, back = OAuthError("access_denied", description, 403), None
+        if "request" in flow:
+            uri = flow["request"]["redirect_uri"]
+            back = self._back(uri, flow["state"], error=error.error, error_description=error.description)
+        return self.failure(http, error, back)
 
     def _back(self, uri: str, state: str | None, **values: str) -> str:
         return redirects.with_query(uri, **values, state=state, iss=self._config.issuer)
-
-    def _set_cookie(self, response: Response, name: str, value: str, seconds: int = STEP_SECONDS) -> None:
-        response.set_cookie(
-            name, value, max_age=seconds, secure=self._config.secure, httponly=True, samesite="lax"
-        )

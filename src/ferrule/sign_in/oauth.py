@@ -15,6 +15,7 @@ from ferrule.auth.claims import CLOCK_SKEW_SECONDS
 from ferrule.auth.key_set import KeySet
 
 MAX_REQUEST_BYTES = 16 * 1024
+JWT_BEARER = "urn:ietf:params:oauth:grant-type:jwt-bearer"
 NO_STORE = {"cache-control": "no-store", "pragma": "no-cache"}
 
 

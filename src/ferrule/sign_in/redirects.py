@@ -13,12 +13,14 @@ _OTHER = re.compile(
     rf"(?P<scheme>[a-z][a-z0-9+.-]*):(?://(?P<host>[\w.-]+|\[[0-9a-f:]+\])(?::\d{{1,5}})?|(?=/[^/])){_REST}",
     re.ASCII,
 )
+WELL_KNOWN_SCHEMES = ("cursor", "vscode", "vscode-insiders", "vscodium", "windsurf")
+"""Those of editors that take their codes at a scheme of their own."""
 NEVER = frozenset({"http", "javascript", "vbscript", "data", "blob", "file", "about"})
 """Schemes that no setting can admit."""
 
 RULE = (
     f"A redirect URI has at most {MAX_LENGTH} characters and no fragment. It is an https URL, an http URL on"
-    " localhost, 127.0.0.1 or [::1], or has a scheme that the server lists in SIGN_IN_REDIRECT_SCHEMES."
+    " localhost, 127.0.0.1 or [::1], or has a known editor's scheme or one in SIGN_IN_REDIRECT_SCHEMES."
 )
 
 

@@ -4,26 +4,44 @@ A refresh token is `frt_FAMILY.SECRET`, and an access token `fat_KEY.SECRET`, wh
 FAMILY and names the grant in the store. So whoever shows FAMILY with an old secret once held a refresh token.
 """
 
+import asyncio
+import contextlib
 import logging
 import math
 import re
 import time
+from typing import Literal
 
 from mcp.shared.auth import OAuthToken
 
+from ferrule import audit
 from ferrule.auth.claims import EXPIRED
 from ferrule.auth.verifier import InvalidToken, TokenCache, fingerprint
 from ferrule.caller import Caller
+from ferrule.errors import StoreError
 from ferrule.sign_in.config import ServerConfig
 from ferrule.sign_in.credentials import ClientAuthenticator, Credentials
-from ferrule.sign_in.grants import Access, Grant, GrantStore, Rotation, StoredGrant
+from ferrule.sign_in.grants import (
+    REVOKED,
+    Access,
+    Approval,
+    Grant,
+    GrantStore,
+    Rotation,
+    StoredGrant,
+    provider_key,
+    unlock,
+)
+from ferrule.sign_in.identity_provider import ProviderTokens
 from ferrule.sign_in.oauth import OAuthError, Parameters, derive, digest, random_text, same
 from ferrule.sign_in.policy import AccessRules
+from ferrule.sign_in.provider_access import ProviderAccess
+from ferrule.store import Event
 
 logger = logging.getLogger("ferrule.sign_in")
 
 REVOCATION_SECONDS = 5
-"""How long a replica trusts what it read about a token."""
+"""How long a replica trusts what it read about a token, should it miss the event of a revocation."""
 MAX_ACCESS_TOKENS = 16
 
 _ACCESS = re.compile(r"fat_([\w-]{43})\.[\w-]{43}", re.ASCII)
@@ -40,13 +58,16 @@ class TokenService:
         policy: AccessRules,
         grants: GrantStore,
         authenticator: ClientAuthenticator,
+        provider: ProviderAccess,
     ) -> None:
         self._config = config
         self._settings = config.settings
         self._policy = policy
         self._grants = grants
         self._authenticator = authenticator
+        self._provider = provider
         self._verified = TokenCache()
+        grants.events.add(Event(REVOKED), lambda _: self._verified.clear())
 
     async def verify(self, token: str) -> Caller:
         """The holder of an access token."""
@@ -56,6 +77,7 @@ class TokenService:
         found = _ACCESS.fullmatch(token)
         if not found:
             raise InvalidToken
+        await self._grants.events.connect()
         asked_at = time.monotonic()
         stored = await self._grants.find(found[1])
         access = stored.grant.access.get(digest(token)) if stored else None
@@ -63,18 +85,23 @@ class TokenService:
             raise InvalidToken("The token has expired or was revoked.")
         if access.expires_at <= time.time():
             raise InvalidToken(EXPIRED)
-        claims = stored.grant.approval.claims
-        caller = Caller(
-            subject=str(claims["sub"]),
-            issuer=str(self._settings.issuer),
-            tenant=self._policy.tenant(claims),
-            client_id=stored.grant.client_id,
-            scopes=frozenset(self._policy.permitted(claims, access.scopes)),
-            claims=claims,
-            expires_at=access.expires_at,
-        )
+        grant = stored.grant
+        caller = self._policy.caller(grant.approval.claims, access.scopes, grant.client_id, access.expires_at)
         self._verified.put(name, caller, REVOCATION_SECONDS - (time.monotonic() - asked_at))
         return caller
+
+    async def revoked(self, token: str) -> None:
+        """Return once the sign-in of this access token has been removed. For any other token, never."""
+        if not (found := _ACCESS.fullmatch(token)):
+            await asyncio.Event().wait()
+            return
+        async with self._grants.events.watch(Event(REVOKED, found[1])) as changed:
+            while True:
+                changed.clear()
+                with contextlib.suppress(StoreError):
+                    if not await self._grants.find(found[1]):
+                        return
+                await changed.wait()
 
     async def redeem(self, credentials: Credentials, form: Parameters) -> OAuthToken:
         """Exchange an authorization code for the first tokens of a sign-in."""
@@ -93,27 +120,46 @@ class TokenService:
                 await self._authenticator.prove(credentials, stored.grant.approval)
                 await self._end_for_reuse(stored, "code")
             raise _invalid("The code is unknown, expired or used.")
+        tokens = unlock(approval.provider, provider_key(code)) if approval.provider else None
+        approved = Approval(request=approval.request, claims=approval.claims)
+        return await self.start("client", approved, credentials.client_id, family, tokens)
+
+    async def start(
+        self,
+        kind: Literal["client", "enterprise"],
+        approval: Approval,
+        client_id: str,
+        family: str,
+        tokens: ProviderTokens | None,
+    ) -> OAuthToken:
+        """Store a new sign-in, and issue its first tokens."""
         settings, refresh_token = self._settings, f"frt_{family}.{random_text()}"
         seconds = math.inf if approval.request.refreshes else settings.access_token_seconds
         grant = Grant(
+            kind=kind,
             approval=approval,
-            client_id=credentials.client_id,
+            client_id=client_id,
             ends_at=time.time() + min(seconds, settings.lifetime_seconds),
             refresh=digest(refresh_token),
-            access={},
         )
+        if tokens:
+            grant = self._grants.with_provider_tokens(grant, tokens, provider_key(family))
         grant, answer = self._issue(grant, family, refresh_token, approval.request.scopes)
-        for key in await self._grants.add(digest(family), grant):
-            await self._end(key)
+        await self._grants.put(digest(family), grant)
+        caller = self._policy.caller(approval.claims, approval.request.scopes, client_id, None)
+        audit.record("signed_in", caller, via=kind, scopes=sorted(caller.scopes))
         return answer
 
     async def refresh(self, credentials: Credentials, form: Parameters) -> OAuthToken:
-        """Exchange a refresh token for new tokens."""
+        """Exchange a refresh token for new tokens, once the provider has been asked about the user again."""
         token = form["refresh_token"]
         family = found[1] if (found := _REFRESH.fullmatch(token)) else None
         stored = await self._grants.find(digest(family)) if family else None
-        if stored:
+        if family and stored:
             await self._authenticator.prove(credentials, stored.grant.approval)
+            unspent = same(digest(token), stored.grant.refresh) and self._may_refresh(stored.grant)
+            if unspent and self._settings.recheck:
+                stored = await self._provider.renew(stored, provider_key(family))
         while family and stored and self._may_refresh(stored.grant):
             rotated = self._rotate(stored.grant, family, token)
             if not rotated:
@@ -136,7 +182,7 @@ class TokenService:
             stored = stored if stored and digest(token) in stored.grant.access else None
         if stored:
             await self._authenticator.prove(credentials, stored.grant.approval)
-            await self._end(stored.key)
+            await self._grants.remove(stored, "its client revoked it")
 
     def _may_refresh(self, grant: Grant) -> bool:
         live = grant.approval.request.refreshes and time.time() < grant.ends_at
@@ -186,11 +232,7 @@ class TokenService:
     async def _end_for_reuse(self, stored: StoredGrant, what: str) -> None:
         subject = stored.grant.approval.claims["sub"]
         logger.warning("A spent %s of user %r was used again, so that sign-in is revoked.", what, subject)
-        await self._end(stored.key)
-
-    async def _end(self, key: str) -> None:
-        if await self._grants.remove(key):
-            self._verified.clear()
+        await self._grants.remove(stored, f"a spent {what} was used again")
 
 
 def _invalid(description: str) -> OAuthError:

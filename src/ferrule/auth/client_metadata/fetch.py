@@ -3,6 +3,7 @@
 import asyncio
 import re
 import socket
+import urllib.request
 from collections.abc import Awaitable, Callable, Sequence
 from ipaddress import IPv6Address, ip_address, ip_network
 from typing import NamedTuple, cast
@@ -78,27 +79,44 @@ async def system_lookup(host: str) -> list[str]:
     return [str(entry[4][0]) for entry in found]
 
 
-def direct_transport() -> httpx2.AsyncBaseTransport:
+def proxy_for(host: str) -> str | None:
+    """The proxy that `HTTPS_PROXY`, `ALL_PROXY` and `NO_PROXY` choose for a host."""
+    proxies = urllib.request.getproxies()
+    proxy = None if urllib.request.proxy_bypass(host) else proxies.get("https") or proxies.get("all")
+    return proxy and (proxy if "://" in proxy else f"http://{proxy}")
+
+
+def new_transport(proxy: str | None) -> httpx2.AsyncBaseTransport:
     """A transport that keeps no connection open."""
     # The pool knows a connection by its address, so a kept one would serve a second host unverified.
-    return httpx2.AsyncHTTPTransport(limits=httpx2.Limits(max_keepalive_connections=0))
+    return httpx2.AsyncHTTPTransport(proxy=proxy, limits=httpx2.Limits(max_keepalive_connections=0))
 
 
-async def fetch(place: Location, lookup: Lookup, transport: httpx2.AsyncBaseTransport) -> Fetched:
+async def fetch(
+    place: Location, lookup: Lookup, transport: httpx2.AsyncBaseTransport, *, proxied: bool
+) -> Fetched:
     """A bare transport, unlike a client, has no redirects, cookies or proxies to turn off."""
-    addresses = await lookup(place.host)
+    try:
+        addresses = await lookup(place.host)
+    except socket.gaierror:
+        if not proxied:
+            raise
+        addresses = []  # Behind a proxy, often only the proxy can look up outside names.
     if not all(map(is_public_address, addresses)):
         raise InvalidClientMetadata(f"{place.host} is not at a public address.")
-    for address in addresses:
+    cause = None
+    # A proxy decides by name, and refuses a bare address.
+    for address in [place.host] if proxied else addresses:
         try:
             response = await transport.handle_async_request(_request(place, address))
-        except (httpx2.ConnectError, httpx2.ConnectTimeout):
+        except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
+            cause = error
             continue
         try:
             return await _read(place, response)
         finally:
             await response.aclose()
-    raise ClientMetadataUnavailable(f"{place.host} cannot be reached.")
+    raise ClientMetadataUnavailable(f"{place.host} cannot be reached.") from cause
 
 
 def _request(place: Location, address: str) -> httpx2.Request:

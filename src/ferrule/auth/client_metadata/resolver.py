@@ -1,6 +1,7 @@
 """Turns a client id into its document, with a cache and with limits."""
 
 import asyncio
+import functools
 import json
 import time
 from collections import OrderedDict
@@ -17,7 +18,7 @@ from ferrule.auth.client_metadata.document import (
     locate,
     read_document,
 )
-from ferrule.auth.client_metadata.fetch import Fetched, Lookup, direct_transport, fetch, system_lookup
+from ferrule.auth.client_metadata.fetch import Fetched, Lookup, fetch, new_transport, proxy_for, system_lookup
 
 MAX_FETCHES = 64
 MAX_FETCHES_PER_HOST = 8
@@ -43,6 +44,7 @@ class ClientMetadataResolver:
         self._cache_size = cache_size
         self._lookup = lookup
         self._transport = transport
+        self._default_transport = functools.cache(new_transport)
         self._cache: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
         self._fetches: dict[Location, asyncio.Task[Fetched]] = {}
 
@@ -81,9 +83,10 @@ class ClientMetadataResolver:
 
     async def _fetch(self, place: Location) -> Fetched:
         try:
-            self._transport = self._transport or direct_transport()
+            proxy = None if self._transport else proxy_for(place.host)
+            transport = self._transport or self._default_transport(proxy)
             async with asyncio.timeout(self._timeout):
-                return await fetch(place, self._lookup, self._transport)
+                return await fetch(place, self._lookup, transport, proxied=proxy is not None)
         except (OSError, httpx2.TransportError) as error:
             raise ClientMetadataUnavailable(f"{place.host} cannot be reached.") from error
         finally:

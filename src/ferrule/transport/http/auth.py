@@ -1,5 +1,8 @@
 """The ASGI layers that apply the guard's decisions."""
 
+import asyncio
+import contextlib
+import math
 import time
 
 import anyio
@@ -39,7 +42,7 @@ class AuthLayers:
             if self._has_sessions:
                 scope["user"] = _session_owner(caller)
             if scope["method"] == "GET" and caller and caller.expires_at is not None:
-                return await _serve_until(caller.expires_at, app, scope, receive, send)
+                return await self._serve_stream(caller.expires_at, app, scope, receive, send)
             return await app(scope, receive, send)
 
         return layer
@@ -64,6 +67,8 @@ class AuthLayers:
                     return await self._refuse(unavailable("The task"), scope, receive, send)
                 except Refusal as refusal:
                     return await self._refuse(refusal, scope, receive, send)
+                if method.stream and state.caller:  # The protocol ends it when the token expires.
+                    return await self._serve_stream(math.inf, app, scope, receive, send)
             return await app(scope, receive, send)
 
         return layer
@@ -81,6 +86,44 @@ class AuthLayers:
             return await app(scope, receive, send)
 
         return self.authenticate(layer)
+
+    async def _serve_stream(
+        self, expires_at: float, app: ASGIApp, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """End it when its token expires or is revoked. The app sees a disconnect, the client a clean end."""
+        ended = unfinished = False
+        waiting: set[anyio.CancelScope] = set()
+
+        async def watch() -> None:
+            nonlocal ended
+            with anyio.move_on_after(expires_at - time.time()), contextlib.suppress(StoreError):
+                await self._guard.revoked(_bearer_token(scope) or "")
+            ended = True
+            for receiving in waiting:
+                receiving.cancel()
+
+        async def receive_until_ended() -> Message:
+            if not ended:
+                with anyio.CancelScope() as receiving:
+                    waiting.add(receiving)
+                    try:
+                        return await receive()
+                    finally:
+                        waiting.discard(receiving)
+            return {"type": "http.disconnect"}
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal unfinished
+            unfinished = message["type"] == "http.response.start" or message.get("more_body", False)
+            await send(message)
+
+        watching = asyncio.create_task(watch())
+        try:
+            await app(scope, receive_until_ended, send_and_note)
+        finally:
+            watching.cancel()
+        if ended and unfinished:
+            await send({"type": "http.response.body"})
 
     async def _refuse(self, refusal: Refusal, scope: Scope, receive: Receive, send: Send) -> None:
         state: HttpState = scope[HTTP_STATE]
@@ -110,25 +153,3 @@ def _session_owner(caller: Caller | None) -> AuthenticatedUser | None:
         return None
     owner = AccessToken(token="", client_id=caller.client_id or "", scopes=[], subject=owner_of(caller))
     return AuthenticatedUser(owner)
-
-
-async def _serve_until(expires_at: float, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """End a stream when its token expires. The app sees a disconnect, and the client a clean end."""
-    expired = unfinished = False
-
-    async def receive_in_time() -> Message:
-        nonlocal expired
-        if not expired:
-            with anyio.move_on_after(expires_at - time.time()):
-                return await receive()
-        expired = True
-        return {"type": "http.disconnect"}
-
-    async def send_and_note(message: Message) -> None:
-        nonlocal unfinished
-        unfinished = message["type"] == "http.response.start" or message.get("more_body", False)
-        await send(message)
-
-    await app(scope, receive_in_time, send_and_note)
-    if expired and unfinished:
-        await send({"type": "http.response.body"})
