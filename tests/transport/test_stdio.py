@@ -211,3 +211,11 @@ def test_no_orphan_is_left_when_the_client_dies_during_a_stuck_call(start, tmp_p
     assert server.wait() == 0
     assert (tmp_path / "shutdown.ran").exists()
     assert "Traceback" not in server.log
+
+
+def test_a_call_that_shutdown_cuts_off_gets_no_retired_error_code(start, tmp_path):
+    server = start(env={"MCP_SHUTDOWN_GRACE_SECONDS": "0.1"})
+    server.send(call(1, "held", name="a"))
+    eventually((tmp_path / "a.waiting").exists)
+    server.popen.terminate()
+    assert server.read()["error"] == {"code": -31000, "message": "The server is shutting down."}

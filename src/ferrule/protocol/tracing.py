@@ -21,6 +21,7 @@ class TelemetryMiddleware:
     server: Server[Any]
 
     async def __call__(self, ctx: SdkContext, call_next: CallNext) -> Any:
+        """Serve one message, under a span if it is a request."""
         if ctx.request_id is None:
             return await call_next(ctx)
         request, method = ClientRequest(ctx, {}), method_info(ctx.method)

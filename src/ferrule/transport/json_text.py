@@ -18,10 +18,12 @@ _ESCAPE = re.compile(rb"\\(?:u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-
 
 def parse(text: bytes) -> tuple[Any, bytes]:
     """The value, and the cleaned text that it came from. Raises `ValueError` with the cause."""
-    text = text.removeprefix(codecs.BOM_UTF8)
-    if b"\\ud" in text or b"\\uD" in text:
+    try:
+        return pydantic_core.from_json(text, allow_inf_nan=False), text
+    except ValueError:
         # JavaScript writes half a surrogate pair when text is cut inside an emoji.
         text = _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], text)
+        text = text.removeprefix(codecs.BOM_UTF8)
     try:
         return pydantic_core.from_json(text, allow_inf_nan=False), text
     except ValueError as error:

@@ -113,6 +113,7 @@ class HttpApp:
         self._checked_routes = check_host(self._routes, any_origin=True)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve a lifespan or a request."""
         if scope["type"] == "lifespan":
             return await Router(lifespan=lambda _: self.running()).lifespan(scope, receive, send)
         if scope["type"] != "http":

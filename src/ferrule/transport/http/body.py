@@ -18,7 +18,7 @@ from ferrule.transport.http.batches import serve_batch
 from ferrule.transport.http.eras import VERSION
 from ferrule.transport.http.in_flight import InFlight
 from ferrule.transport.http.reply import Reply
-from ferrule.transport.http.responses import SESSION, Refusal, respond, unavailable
+from ferrule.transport.http.responses import JSON, SESSION, Refusal, respond, unavailable
 from ferrule.transport.http.timers import Timers
 
 UPLOAD_SECONDS = 60
@@ -98,11 +98,12 @@ class MessageParser:
         self._session_version = session_version
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Parse the body, if there is one, and pass the request on."""
         state: HttpState = scope[HTTP_STATE]
         try:
             if scope["method"] == "POST":
                 content_type = state.headers.get(b"content-type", b"")
-                if content_type.partition(b";")[0].strip().lower() != b"application/json":
+                if content_type != JSON[1] and content_type.partition(b";")[0].strip().lower() != JSON[1]:
                     raise Refusal(415, "Content-Type must be application/json.")
                 value = _parse(state, await self._bodies.read(state, receive))
                 if type(value) is list:

@@ -37,6 +37,7 @@ class EraCheck:
         self._echoed = frozenset(version.encode() for version in SERVED[era])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Pass the request on, or raise `Refusal`."""
         state: HttpState = scope[HTTP_STATE]
         message = state.message or {}
         version = state.headers.get(VERSION)

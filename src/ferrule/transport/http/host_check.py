@@ -83,6 +83,7 @@ class HostCheck:
         self._any_origin = any_origin
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Refuse the request, answer its preflight or pass it on."""
         state: HttpState = scope[HTTP_STATE]
         headers = state.headers
         host = headers.get(b"host", b"")

@@ -35,6 +35,7 @@ class ListReplay:
         self._size = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Replay the page, or have the SDK make it and keep its bytes."""
         state: HttpState = scope[HTTP_STATE]
         request = state.message or {}
         method, params, version = request["method"], request.get("params"), state.headers.get(VERSION)

@@ -46,6 +46,7 @@ class Routes:
         return any(route.matches(seen)[0] is not Match.NONE for route, seen, _ in self._candidates(scope))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve a request for which `serves` is true."""
         methods: set[str] = set()
         for route, seen, scopes in self._candidates(scope):
             match, found = route.matches(seen)

@@ -88,6 +88,7 @@ class SessionEndpoint:
         return self._manager.run()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve a message, a session's stream or the end of a session."""
         if scope["method"] not in ("GET", "POST", "DELETE"):
             raise not_allowed("GET, POST, DELETE")
         state: HttpState = scope[HTTP_STATE]

@@ -35,6 +35,7 @@ class StatelessEndpoint:
         in_flight: InFlight,
     ) -> None:
         self._inspector = inspector
+        self._catalog = inspector.access.catalog
         self._era = settings.protocol_era
         self._in_flight = in_flight
         self._keepalive = settings.subscription_keepalive_seconds
@@ -54,6 +55,7 @@ class StatelessEndpoint:
             yield
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve a request, a notification or an answer."""
         state: HttpState = scope[HTTP_STATE]
         message = state.message
         is_2025 = state.headers.get(VERSION) in HANDSHAKE
@@ -72,7 +74,7 @@ class StatelessEndpoint:
             return await respond(send, 202, headers=state.echo)
 
         method, params = method_info(message.get("method")), message.get("params") or {}
-        if is_request and (method.needs_token or method.handshake):
+        if self._catalog.loaders and is_request and (method.needs_token or method.handshake):
             # Everything below reads the catalogue, and so does the SDK's check of `Mcp-Param-*` headers.
             await self._inspector.load(method, params)
         if is_2025 and self._inspector.asks:

@@ -16,7 +16,7 @@ from mcp.shared.message import ServerMessageMetadata, SessionMessage
 from mcp_types import CONNECTION_CLOSED, INVALID_REQUEST, JSONRPCMessage, JSONRPCNotification, JSONRPCRequest
 
 from ferrule.errors import LIMIT_REACHED
-from ferrule.protocol.methods import method_info
+from ferrule.protocol.methods import METHODS, method_info
 from ferrule.settings import Settings
 from ferrule.transport import json_text
 from ferrule.transport.stdio.descriptors import Descriptors
@@ -25,6 +25,7 @@ from ferrule.transport.stdio.framing import Framer, Refusal, as_message
 from ferrule.transport.stdio.output import Batch, OutputStream
 from ferrule.transport.stdio.pipes import Pipes
 
+_HANDSHAKES = frozenset(name for name, method in METHODS.items() if method.handshake)
 _SLOT_WAIT_SECONDS = 1
 _CANCEL_WAIT_SECONDS = 1
 
@@ -77,7 +78,7 @@ class StdioServer:
     async def _dispatch(self, scope: anyio.CancelScope) -> None:
         server = self._server
         dispatcher: JSONRPCDispatcher[Any] = JSONRPCDispatcher(
-            self._received, self._output, inline_methods=frozenset({"initialize"})
+            self._received, self._output, inline_methods=_HANDSHAKES
         )
         async with server.lifespan(server) as state:
             eras = EraSwitch(self._settings.protocol_era, server, state, dispatcher)
