@@ -213,6 +213,7 @@ def test_no_orphan_is_left_when_the_client_dies_during_a_stuck_call(start, tmp_p
     assert "Traceback" not in server.log
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_a_call_that_shutdown_cuts_off_gets_no_retired_error_code(start, tmp_path):
     server = start(env={"MCP_SHUTDOWN_GRACE_SECONDS": "0.1"})
     server.send(call(1, "held", name="a"))
