@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from ferrule.store.postgres import PostgresStore
-from ferrule.testing.contract import events, journals, queue, records, tasks
+from ferrule.testing import StoreContract
 from tests.support.postgres import cluster_or_skip
 
 
@@ -18,7 +18,7 @@ def app_names():
     return (f"app {number}" for number in itertools.count())
 
 
-class TestPostgres(records.Records, journals.Journals, tasks.Tasks, queue.Queue, events.Events):
+class TestPostgres(StoreContract):
     @pytest.fixture
     def make_store(self, postgres, app_names):
         name = next(app_names)

@@ -166,10 +166,12 @@ class TaskQueue(ABC):
         limit: int,
         tool: str | None = None,
         failed: bool = False,
+        since: float | None = None,
     ) -> list[Task]:
         """Newest first by `(created_at, id)`, starting below `before`. None for a filter means all.
 
-        `failed` keeps only the tasks that are failed or errored.
+        `failed` keeps only the tasks that are failed or errored, and `since` those created then or later.
+        For an upper bound on the time, give `before=(time, "")`.
         """
 
     @abstractmethod

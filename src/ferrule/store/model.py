@@ -88,7 +88,8 @@ class Claim(NamedTuple):
 
     task: Task
     lease: Lease
-    journal: dict[str, str]
+    journal: dict[str, str] | None
+    """None if it is large. The worker then reads it, so that the other claims do not wait for it."""
 
 
 class Signal(NamedTuple):

@@ -149,8 +149,9 @@ class Version1Adapter(ForwardingStore):
         return await self.inner.claim_tasks(tools, limit, seconds)
 
     async def list_tasks(
-        self, *, tool: str | None = None, failed: bool = False, **filters: Any
+        self, *, tool: str | None = None, failed: bool = False, since: float | None = None, **filters: Any
     ) -> list[Task]:
         if tool is not None or failed:
             raise Unsupported(self.inner, "listing tasks by tool or by tool error")
-        return [] if filters["status"] == "waiting" else await self.inner.list_tasks(**filters)
+        page = [] if filters["status"] == "waiting" else await self.inner.list_tasks(**filters)
+        return [task for task in page if task.created_at >= (since or 0)]

@@ -1,65 +1,65 @@
-"""Lets concurrent calls of one statement share a round trip and a commit."""
+"""Lets concurrent calls of one function share their round trips and their commit."""
 
 import asyncio
 import contextvars
+import json
 from collections import deque
-from typing import NamedTuple
-
-from asyncpg import Record
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
 
 from ferrule.errors import StoreError, StoreUnavailable
-from ferrule.store.postgres.database import Database
+from ferrule.store.postgres.database import LARGE_BYTES
 
-# A batch must fit in one write to the socket. A process that froze halfway through would keep its locks.
-MAX_BYTES = 16_000
-_BYTES_PER_CALL = 250
+MAX_CALLS = 200
 
 
 class _Call(NamedTuple):
-    arguments: tuple[object, ...]
-    size: int
-    reply: asyncio.Future[Record]
+    text: str
+    reply: asyncio.Future[Any]
 
 
 class Batch:
-    """Calls that arrive while one batch is away form the next. The statement gives one row for each."""
+    """Calls that arrive while one batch is away form the next.
 
-    def __init__(self, database: Database, query: str) -> None:
-        self._database = database
-        self._query = query
+    `send` takes their arguments as a JSON array, and gives one result for each. A large call goes alone.
+    """
+
+    def __init__(self, send: Callable[[str], Awaitable[list[Any]]]) -> None:
+        self._send_array = send
         self._waiting: deque[_Call] = deque()
         self._sending: asyncio.Task[None] | None = None
 
-    async def call(self, *arguments: object) -> Record:
-        size = _BYTES_PER_CALL + _size(arguments)
-        if size > MAX_BYTES:
-            return await self.call_alone(*arguments)
-        reply: asyncio.Future[Record] = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Call(arguments, size, reply))
+    async def call(self, argument: object) -> Any:
+        """The result for this argument."""
+        text = json.dumps(argument)
+        if len(text) > LARGE_BYTES:
+            return (await self._send_array(f"[{text}]"))[0]
+        reply = asyncio.get_running_loop().create_future()
+        self._waiting.append(_Call(text, reply))
         if self._sending is None or self._sending.done():
             self._sending = asyncio.create_task(self._send_all(), context=contextvars.Context())
         return await reply
 
-    async def call_alone(self, *arguments: object) -> Record:
-        return (await self._database.use(lambda connection: connection.fetch(self._query, *arguments)))[0]
-
     async def drain(self) -> None:
+        """Wait until every call has its reply."""
         if self._sending is not None:
             await asyncio.wait([self._sending])
 
     async def _send_all(self) -> None:
         while self._waiting:
-            calls, size = [], 0
-            while self._waiting and (size := size + self._waiting[0].size) <= MAX_BYTES:
+            calls: list[_Call] = []
+            size = 0
+            while self._waiting and len(calls) < MAX_CALLS:
+                if (size := size + len(self._waiting[0].text)) > LARGE_BYTES:
+                    break
                 calls.append(self._waiting.popleft())
             await self._send(calls)
 
     async def _send(self, calls: list[_Call]) -> None:
         if not (calls := [call for call in calls if not call.reply.done()]):
             return
-        arguments = [call.arguments for call in calls]
         try:
-            rows = await self._database.use(lambda connection: connection.fetchmany(self._query, arguments))
+            results = await self._send_array(f"[{','.join(call.text for call in calls)}]")
         except StoreUnavailable as error:
             # Those in line would otherwise wait out a deadline of their own.
             _fail([*calls, *self._waiting], error)
@@ -71,18 +71,12 @@ class Batch:
                 for call in calls:
                     await self._send([call])
         else:
-            for call, row in zip(calls, rows, strict=True):
+            for call, result in zip(calls, results, strict=True):
                 if not call.reply.done():
-                    call.reply.set_result(row)
+                    call.reply.set_result(result)
 
 
 def _fail(calls: list[_Call], error: Exception) -> None:
     for call in calls:
         if not call.reply.done():
             call.reply.set_exception(type(error)(*error.args) if isinstance(error, StoreError) else error)
-
-
-def _size(value: object) -> int:
-    if isinstance(value, list | tuple):
-        return sum(map(_size, value))
-    return len(value) + 4 if isinstance(value, str) else 0

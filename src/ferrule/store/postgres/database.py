@@ -1,150 +1,193 @@
-"""Connections with a deadline on every use, and errors that never show the URL."""
+"""Connections on a thread of their own, with a deadline on every use and errors that never show the URL.
+
+The thread has its own event loop. A handler that blocks the server's loop therefore keeps no transaction
+open, and psycopg gets the selector loop that it needs on Windows. Nothing is kept in a session (no prepared
+statement, setting, lock or LISTEN), so a pooler in transaction mode needs no setting.
+"""
 
 import asyncio
 import contextlib
-import os
-import ssl
+import contextvars
+import re
+import socket
+import threading
 from collections.abc import Awaitable, Callable
-from typing import TypeAlias, TypeVar
-from urllib.parse import parse_qsl, urlsplit
+from typing import Any, TypeVar
 
-import asyncpg
-from pydantic import SecretStr
+import psycopg
+from psycopg.pq import TransactionStatus
 
-from ferrule.errors import SettingsError, StoreError, StoreUnavailable
+from ferrule.errors import StoreError, StoreUnavailable
+from ferrule.store.postgres.url import BAD_URL, connection_options
 
 POOL_SIZE = 8
 TIMEOUT_SECONDS = 5
+# A transfer over this size gets more time, as if the link were slow, and only two run at once.
+LARGE_BYTES = 256_000
+_SLOWEST_BYTES_PER_SECOND = 500_000
 
-Connection: TypeAlias = "asyncpg.pool.PoolConnectionProxy[asyncpg.Record]"
-Session: TypeAlias = "asyncpg.Connection[asyncpg.Record]"
+Connection = psycopg.AsyncConnection[tuple[Any, ...]]
 T = TypeVar("T")
 
-FAILURES = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
-
+# The timeout frees the locks of a process that freezes. The rest keeps PgQueuer's statements on the indexes
+# that give the queue's order, while the statistics still describe a queue that was short.
+_BEGIN = """BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = 3000;
+SET LOCAL jit = off; SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off;
+SET LOCAL enable_sort = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off"""
 # SQLSTATE prefixes: connection lost, deadlock, too many connections, lock timeout, shutting down or starting,
-# and read-only, as the old primary is during a failover.
+# frozen in a transaction, and read-only, as the old primary is during a failover.
 _PASSING = ("08", "40", "53300", "55P03", "57", "25P03", "25006")
-_BAD_URL = (
-    "MCP_STORE_URL is not a valid PostgreSQL URL. It takes postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
-    "with any of @ / ? # [ ] % in the user or the password percent-encoded, and libpq's ssl options."
-)
-_NO_AUTHORITY = (
-    "The sslmode in MCP_STORE_URL verifies the server, and there is no ~/.postgresql/root.crt. "
-    "Set sslrootcert to the file of the authority that signed the server's certificate."
-)
-_FILE_OPTIONS = ("sslrootcert", "sslcert", "sslkey", "sslcrl")
+# A failure to connect has no SQLSTATE.
+_LASTING = re.compile("authentic|certificate|channel binding|does not exist|support SSL|password|pg_hba")
+_CLOSED = "The PostgreSQL store is closed."
 
 
 class Database:
-    def __init__(self, url: str) -> None:
-        try:
-            parts = urlsplit(url)
-            # The driver would take a piece of such a password for the host or the database.
-            readable = parts.netloc.count("@") < 2 and "@" not in parts.path + parts.fragment
-        except ValueError:
-            readable = False
-        if not readable:
-            raise SettingsError(_BAD_URL)
-        self._url = SecretStr(url)
-        self._pool: asyncpg.Pool[asyncpg.Record] | None = None
-        self._pooled: set[Session] = set()
+    """A small pool. A use that has begun runs to its end even if its caller is cancelled."""
 
-    async def open(self) -> None:
-        self._pool = self._pool or await asyncpg.create_pool(
-            min_size=0, max_size=POOL_SIZE, connect=self._connect_for_pool, reset=_keep_session
+    def __init__(self, url: str) -> None:
+        options = connection_options(url)
+        self._connect: Callable[[], Awaitable[Connection]] = lambda: psycopg.AsyncConnection.connect(
+            **options, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.AsyncRawCursor
         )
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._idle: list[Connection] = []
+        self._busy: set[Connection] = set()
+        self._read_committed: bool | None = None
+
+    def open(self) -> None:
+        """Start the thread. Connections are made as they are needed."""
+        if self._loop is None:
+            self._loop = asyncio.SelectorEventLoop()
+            self._slots, self._large = asyncio.Semaphore(POOL_SIZE), asyncio.Semaphore(2)
+            threading.Thread(target=_run, args=[self._loop], name="ferrule-postgres", daemon=True).start()
 
     async def close(self) -> None:
-        pool, self._pool = self._pool, None
-        if pool:
-            # The pool drops its connections if it is not given the time to say goodbye.
-            with contextlib.suppress(*FAILURES):
-                await asyncio.wait_for(pool.close(), 1)
+        """Give the uses under way a second, then disconnect."""
+        loop, self._loop = self._loop, None
+        if loop is not None:
+            closing = asyncio.run_coroutine_threadsafe(self._close(), loop)
+            closing.add_done_callback(lambda _: loop.call_soon_threadsafe(loop.stop))
+            await asyncio.shield(asyncio.wrap_future(closing))
 
-    async def connect(self) -> Session:
-        """A connection outside the pool."""
-        try:
-            return await asyncpg.connect(self._url.get_secret_value(), timeout=TIMEOUT_SECONDS)
-        except ssl.SSLCertVerificationError as error:
-            raise StoreError(f"PostgreSQL's certificate was refused: {error.verify_message}") from None
-        except (asyncpg.UndefinedObjectError, asyncpg.CantChangeRuntimeParamError) as error:
-            # The driver sends each option that it does not know to the server, as a setting.
-            raise StoreError(
-                f"The driver does not take an option in MCP_STORE_URL: {error.args[0]}. "
-                "Remove it. For TLS, write sslmode=require or sslmode=verify-full."
-            ) from None
-        except FileNotFoundError:
-            for option, value in parse_qsl(urlsplit(self._url.get_secret_value()).query):
-                if option in _FILE_OPTIONS and not os.path.exists(value):
-                    raise StoreError(f"{option} in MCP_STORE_URL names no file. Give its path.") from None
-            raise
-        except (ValueError, OverflowError) as error:
-            if str(error).startswith("root certificate file"):
-                raise StoreError(_NO_AUTHORITY) from None
-            # The driver's message quotes the part that it could not read, which may be the password.
-            raise StoreError(_BAD_URL) from None
+    async def use(
+        self,
+        work: Callable[[Connection], Awaitable[T]],
+        *,
+        transaction: bool = False,
+        size: int = 0,
+        seconds: float = TIMEOUT_SECONDS,
+    ) -> T:
+        """Run `work` on the thread. `size` is about how many bytes it sends or reads."""
+        if self._loop is None:
+            raise StoreUnavailable(_CLOSED)
+        use = self._use(work, transaction, size, seconds + size / _SLOWEST_BYTES_PER_SECOND)
+        running = contextvars.Context().run(asyncio.run_coroutine_threadsafe, use, self._loop)
+        return await asyncio.shield(asyncio.wrap_future(running))
 
-    async def _connect_for_pool(self, *_: object, **__: object) -> Session:
-        session = await self.connect()
-        self._pooled.add(session)
-        session.add_termination_listener(lambda _: self._pooled.discard(session))
+    async def _use(
+        self, work: Callable[[Connection], Awaitable[T]], transaction: bool, size: int, seconds: float
+    ) -> T:
         try:
+            async with self._large if size > LARGE_BYTES else contextlib.nullcontext():
+                async with asyncio.timeout(TIMEOUT_SECONDS):
+                    await self._slots.acquire()
+                try:
+                    with contextlib.suppress(psycopg.errors.DeadlockDetected):
+                        return await self._attempt(work, transaction, seconds)
+                    return await self._attempt(work, transaction, seconds)
+                finally:
+                    self._slots.release()
+        except (psycopg.Error, TimeoutError, UnicodeEncodeError) as error:
+            raise _explain(error) from None
+        except asyncio.CancelledError:
+            raise StoreUnavailable(_CLOSED) from None
+
+    async def _attempt(self, work: Callable[[Connection], Awaitable[T]], transaction: bool, seconds: float) -> T:
+        connection = await self._take()
+        loop = asyncio.get_running_loop()
+        # Cancelling would make psycopg wait for the server once more, so the socket is shut instead.
+        deadline = loop.call_later(seconds, _disconnect, connection)
+        self._busy.add(connection)
+        try:
+            if self._read_committed is None:
+                level = await (await connection.execute("SHOW transaction_isolation")).fetchone()
+                self._read_committed = level == ("read committed",)
             # The functions rely on each statement seeing what was committed before it.
-            if await session.fetchval("SHOW transaction_isolation") != "read committed":
-                await session.execute("SET default_transaction_isolation = 'read committed'")
-        except BaseException:
-            session.terminate()
-            raise
-        return session
-
-    async def use(self, work: Callable[[Connection], Awaitable[T]], seconds: float = TIMEOUT_SECONDS) -> T:
-        """Run `work` on a pooled connection. The wait for one counts towards `seconds`."""
-        if not (pool := self._pool):
-            raise StoreUnavailable("The PostgreSQL store is closed.")
-        connection = None
-        try:
-            async with asyncio.timeout(seconds):
-                connection = await pool.acquire()
-                started = asyncio.get_running_loop().time()
+            if not transaction and self._read_committed:
                 return await work(connection)
-        except FAILURES as error:
-            if connection and _suggests_failover(error, asyncio.get_running_loop().time() - started):
-                self.drop_connections()
-            raise explain(error) from None
+            await connection.execute(_BEGIN)
+            result = await work(connection)
+            # PgQueuer hides the error of a dequeue that lost a race, and COMMIT would then roll back.
+            if connection.pgconn.transaction_status == TransactionStatus.INERROR:
+                raise psycopg.errors.DeadlockDetected("the transaction lost a race")
+            await connection.execute("COMMIT")
+            return result
+        except psycopg.Error as error:
+            if connection.broken or isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
+                # After a failover, each of the others would otherwise have to fail in its turn.
+                await connection.close()
+                await self._close_idle()
+            raise TimeoutError if loop.time() >= deadline.when() else error from None
         finally:
-            if connection:
-                # After a cancellation this waits until the server has finished or abandoned the statement.
-                with contextlib.suppress(*FAILURES):
-                    if connection.is_in_transaction():
-                        connection.terminate()
-                    await pool.release(connection, timeout=1)
+            deadline.cancel()
+            self._busy.discard(connection)
+            if connection.pgconn.transaction_status == TransactionStatus.IDLE:
+                self._idle.append(connection)
+            else:
+                await connection.close()
 
-    def drop_connections(self) -> None:
-        """Start afresh, so that each connection to a server that is gone need not time out in its turn."""
-        for session in list(self._pooled):
-            session.terminate()
+    async def _take(self) -> Connection:
+        while self._idle:
+            connection = self._idle.pop()
+            try:
+                # A server that has closed the connection has sent a notice, and then the end of the stream.
+                connection.pgconn.consume_input()
+                connection.pgconn.consume_input()
+                return connection
+            except psycopg.Error:
+                await connection.close()
+        return await self._connect()
+
+    async def _close_idle(self) -> None:
+        while self._idle:
+            await self._idle.pop().close()
+
+    async def _close(self) -> None:
+        if uses := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(uses, timeout=1)
+            for connection in self._busy:
+                _disconnect(connection)
+            await asyncio.sleep(0.01)
+            for use in uses:
+                use.cancel()
+            await asyncio.wait(uses)
+        await self._close_idle()
 
 
-async def _keep_session(_: object) -> None:
-    """Nothing is left in a session, so the pool's round trip to reset it is spared."""
+def _run(loop: asyncio.AbstractEventLoop) -> None:
+    with contextlib.closing(loop):
+        loop.run_forever()
 
 
-def _suggests_failover(error: Exception, waited: float) -> bool:
-    # A call that spent most of its time in line for a connection shows a busy server, not a silent one.
-    silent = isinstance(error, TimeoutError) and waited > TIMEOUT_SECONDS / 2
-    return silent or isinstance(error, asyncpg.ReadOnlySQLTransactionError)
+def _disconnect(connection: Connection) -> None:
+    with (
+        contextlib.suppress(OSError, psycopg.Error),
+        socket.socket(fileno=socket.dup(connection.fileno())) as duplicate,
+    ):
+        duplicate.shutdown(socket.SHUT_RDWR)
 
 
-def explain(error: Exception) -> StoreError:
-    if isinstance(error, asyncpg.PostgresError):
-        kind = StoreUnavailable if error.sqlstate.startswith(_PASSING) else StoreError
-        # Only the first line: the detail quotes rows.
-        return kind(f"PostgreSQL: {error.args[0]}.")
-    if isinstance(error, TimeoutError):
+def _explain(error: Exception) -> StoreError:
+    if isinstance(error, TimeoutError | psycopg.errors.ConnectionTimeout):
         return StoreUnavailable("PostgreSQL did not answer in time.")
-    if isinstance(error, OSError):
-        # asyncio's own text for a failed connection leaves out why it failed.
-        reason = os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else error
-        return StoreUnavailable(f"PostgreSQL cannot be reached: {reason}.")
-    return StoreUnavailable("The connection to PostgreSQL was lost.")
+    if isinstance(error, UnicodeEncodeError):
+        return StoreError("PostgreSQL cannot store text that is not valid Unicode.")
+    # Only the first line: the rest quotes rows.
+    text = " ".join(str(error).partition("\n")[0].split()).rstrip(".")
+    if state := getattr(error, "sqlstate", None):
+        return (StoreUnavailable if state.startswith(_PASSING) else StoreError)(f"PostgreSQL: {text}.")
+    if re.search(r"invalid .*value|bad value", text):
+        return StoreError(BAD_URL)
+    lasting = _LASTING.search(text) or not isinstance(error, psycopg.OperationalError)
+    return (StoreError if lasting else StoreUnavailable)(f"PostgreSQL: {text}.")

@@ -1,75 +1,76 @@
-"""Events by LISTEN, on a connection of their own that is checked and replaced."""
+"""Events, read from their table. LISTEN would not pass a pooler, and NOTIFY makes commits take turns."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
 
 import anyio
 
 from ferrule.errors import StoreError
 from ferrule.store.model import Event
-from ferrule.store.postgres.database import FAILURES, TIMEOUT_SECONDS, Database, explain
 
 logger = logging.getLogger("ferrule.store")
 
-CHECK_SECONDS = 3
+# The pause between two reads doubles from the first to the second while nothing happens.
+BUSY_SECONDS = 0.01
+IDLE_SECONDS = 0.15
 RETRY_SECONDS = 0.5
 
 
 class Listener:
-    def __init__(self, database: Database, channel: str, deliver: Callable[[Event], None]) -> None:
-        self._database = database
-        self._channel = channel
+    """Delivers what `read` finds: at once when it is woken, and otherwise after a pause."""
+
+    def __init__(self, read: Callable[..., Awaitable[Any]], deliver: Callable[[Event], None]) -> None:
+        self._read = read
         self._deliver = deliver
-        self._tried = asyncio.Event()
+        self._seen: list[Any] = [None, None]
         self._down = False
+        self._woken = asyncio.Event()
+
+    def wake(self) -> None:
+        """Read now, because this process has just sent events."""
+        self._woken.set()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        task = asyncio.create_task(self._reconnect())
+        """Listen while entered."""
+        await self._catch_up()
+        task = asyncio.create_task(self._follow())
         try:
-            await self._tried.wait()
             yield
         finally:
             task.cancel()
             with anyio.CancelScope(shield=True):
                 await asyncio.wait([task])
 
-    async def _reconnect(self) -> None:
+    async def _follow(self) -> None:
+        pause = BUSY_SECONDS
         while True:
+            timer = asyncio.get_running_loop().call_later(RETRY_SECONDS if self._down else pause, self.wake)
             try:
-                await self._listen()
-            except (*FAILURES, StoreError) as error:
-                if not self._down:
-                    reason = error if isinstance(error, StoreError) else explain(error)
-                    logger.warning("Events from other replicas have stopped; reconnecting. %s", reason)
-                self._down = True
+                await self._woken.wait()
             finally:
-                self._tried.set()
-            await asyncio.sleep(RETRY_SECONDS)
+                timer.cancel()
+            self._woken.clear()
+            pause = BUSY_SECONDS if await self._catch_up() else min(pause * 2, IDLE_SECONDS)
 
-    async def _listen(self) -> None:
-        session = await self._database.connect()
+    async def _catch_up(self) -> bool:
+        started = self._down or self._seen[0] is not None
         try:
-            closed = asyncio.Event()
-            session.add_termination_listener(lambda _: closed.set())
-            async with asyncio.timeout(TIMEOUT_SECONDS):
-                await session.add_listener(self._channel, self._receive)
-            self._tried.set()
-            if self._down:
-                self._down = False
-                logger.info("Events from other replicas have resumed.")
-                self._deliver(Event("resync"))
-            while True:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(CHECK_SECONDS):
-                        await closed.wait()
-                # A connection that only listens never learns that its peer is gone.
-                await session.execute("SELECT 1", timeout=TIMEOUT_SECONDS)
-        finally:
-            session.terminate()
-
-    def _receive(self, _session: object, _pid: int, _channel: str, payload: object) -> None:
-        kind, _, key = str(payload).partition(" ")
-        self._deliver(Event(kind, key))
+            *self._seen, payloads = await self._read(*self._seen)
+        except StoreError as error:
+            if not self._down:
+                logger.warning("Events from other replicas have stopped; reconnecting. %s", error)
+            self._down, self._seen = True, [None, None]
+            return False
+        if self._down:
+            self._down = False
+            logger.info("Events from other replicas have resumed.")
+        if payloads is None and started:
+            self._deliver(Event("resync"))
+        for payload in payloads or ():
+            kind, _, key = payload.partition(" ")
+            self._deliver(Event(kind, key))
+        return bool(payloads)

@@ -1,90 +1,84 @@
-"""The store's methods. Each write is one call of a database function, so no lock outlasts a round trip."""
+"""Records, journals, events and expiry in PostgreSQL, joined with the task queue into a store."""
 
-import asyncio
+import functools
 import hashlib
-import math
-import re
-from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractAsyncContextManager
-from dataclasses import fields, replace
-from typing import Any, get_args
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
 
-from asyncpg import Record
-
-from ferrule.store.base import Store
-from ferrule.store.model import Claim, Event, Lease, LeaseLost, Status, Task, TooManyTasks
-from ferrule.store.postgres.batch import Batch
-from ferrule.store.postgres.database import Database
+from ferrule.errors import StoreUnavailable
+from ferrule.store.base import Rewrite, Store
+from ferrule.store.model import Event, Lease, LeaseLost
+from ferrule.store.postgres.database import LARGE_BYTES, Connection
+from ferrule.store.postgres.functions import UNSTORABLE
 from ferrule.store.postgres.listener import Listener
-from ferrule.store.postgres.schema import migrate, schema_name
+from ferrule.store.postgres.schema import check_format, migrate
+from ferrule.store.postgres.tasks import PostgresTaskQueue
 
-MAX_NOTIFY_BYTES = 7999
-# A larger task is read alone, so that a batch of reads is never too large to arrive in time.
-SMALL_TASK_BYTES = 65_536
+PAGE_BYTES = 4_000_000
 
-_TASK_FIELDS = tuple(field.name for field in fields(Task))[:13]
-_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+# Table, primary key with the holder first, column, and which values count.
+_VALUES = (
+    ("records", "space, key_digest", "value", "value !~ '^[0-9]+$'"),
+    ("journals", "id, key_digest", "value", "true"),
+    ("signals", "name, number", "value", "true"),
+    ("tasks", "id", "request", "true"),
+    ("tasks", "id", "message", "message IS NOT NULL"),
+    ("tasks", "id", "detail", "true"),
+)
 
 
-class PostgresStore(Store):
+class PostgresStore(PostgresTaskQueue, Store):
+    """One app's schema in a PostgreSQL database."""
+
+    interface_version = 2
+
     def __init__(self, url: str, app_name: str) -> None:
-        self.schema = schema_name(app_name)
-        self._database = Database(url)
-        self._creates = Batch(self._database, self._select("create_task", 11))
-        self._updates = Batch(self._database, self._select("update_task", 9))
-        self._reads = Batch(self._database, self._select("get_task", 2, f"*, {self.schema}.epoch() AS now"))
+        super().__init__(url, app_name)
+        self._twin = lambda: PostgresStore(url, app_name)
 
     async def open(self) -> None:
-        await self._database.open()
+        self._database.open()
         try:
-            self.id = await migrate(self._database, self.schema)
+            self.id = await migrate(self._database, self.schema, self._jobs)
         except BaseException:
-            self._database.drop_connections()
+            await self._database.close()
             raise
 
     async def close(self) -> None:
         await self._database.close()
-        for batch in (self._creates, self._updates, self._reads):
+        for batch in list(self._batches.values()):
             await batch.drain()
 
-    def _select(self, function: str, arity: int, columns: str = "*") -> str:
-        places = ", ".join(f"${number + 1}" for number in range(arity))
-        return f"SELECT {columns} FROM {self.schema}.{function}({places}) AS result"
-
-    async def _query(self, query: str, *arguments: object) -> list[Record]:
-        return await self._database.use(lambda connection: connection.fetch(query, *arguments))
-
-    async def _rows(self, function: str, *arguments: object, columns: str = "*") -> list[Record]:
-        return await self._query(self._select(function, len(arguments), columns), *arguments)
-
-    async def _value(self, function: str, *arguments: object) -> Any:
-        return (await self._rows(function, *arguments))[0][0]
+    def for_thread(self) -> "PostgresStore":
+        return self._twin()
 
     async def ping(self) -> None:
-        await self._rows("epoch")
+        check_format(self.schema, await self._call("check_writable"))
 
     async def sweep(self) -> int:
-        return int(await self._value("sweep"))
+        woken = await self._call_with_jobs("wake_due") if await self._call("any_due") else 0
+        return int(woken + await self._call("delete_expired"))
 
     async def get(self, space: str, key: str) -> str | None:
-        value: str | None = await self._value("get_record", space, _digest(key))
+        value: str | None = await self._call("get_record", space, _digest(key))
         return value
 
     async def add(self, space: str, key: str, value: str, ttl: float | None) -> str:
-        return str(await self._value("add_record", space, _digest(key), value, ttl))
+        return str(await self._call("add_record", space, _digest(key), value, ttl))
 
     async def swap(self, space: str, key: str, old: str, new: str, ttl: float | None) -> bool:
-        return bool(await self._value("swap_record", space, _digest(key), old, new, ttl))
+        return bool(await self._call("swap_record", space, _digest(key), old, new, ttl))
 
     async def take(self, space: str, key: str) -> str | None:
-        value: str | None = await self._value("take_record", space, _digest(key))
+        value: str | None = await self._call("take_record", space, _digest(key))
         return value
 
     async def increment(self, space: str, key: str, ttl: float) -> int:
-        return int(await self._value("increment", space, _digest(key), ttl))
+        return int(await self._call("increment", space, _digest(key), ttl))
 
     async def count(self, space: str) -> int:
-        return int(await self._value("count_records", space))
+        return int(await self._call("count_records", space))
 
     async def list_records(self, space: str, after: str, limit: int) -> list[tuple[str, str]]:
         query = (
@@ -95,133 +89,93 @@ class PostgresStore(Store):
         return [(row["key_digest"].hex(), row["value"]) for row in rows]
 
     async def lock_run(self, run_id: str, seconds: float, ttl: float) -> Lease | None:
-        token = await self._value("lock_run", run_id, seconds, ttl)
+        token = await self._call("lease_run", run_id, seconds, ttl)
         return Lease(run_id, token) if token else None
 
     async def journal(self, run_or_task_id: str) -> dict[str, str]:
-        if _UNSTORABLE.search(run_or_task_id):
+        if UNSTORABLE.search(run_or_task_id):
             return {}
-        rows = await self._rows("read_journal", run_or_task_id, columns="key, value")
-        return {row["key"]: row["value"] for row in rows}
+        entries = await self._call("list_entries", run_or_task_id, LARGE_BYTES) or []
+        journal = {key: value for key, _, value in entries}
+        unread = [(key, size) for key, size, value in reversed(entries) if value is None]
+        while unread:
+            keys, page = [], 0
+            while unread and page < PAGE_BYTES:
+                key, size = unread.pop()
+                keys.append(key)
+                page += size
+            journal |= await self._call("read_entries", run_or_task_id, keys, reads=page)
+        if None in journal.values():
+            raise StoreUnavailable("The journal expired while it was read.")
+        return journal
 
     async def append(self, lease: Lease, entries: Mapping[str, str]) -> None:
-        if not await self._value("append", *lease, list(entries), list(entries.values())):
-            raise LeaseLost
+        call = {**lease._asdict(), "keys": [*entries], "entries": [*entries.values()]}
+        if not await self._batch(self._call, "append_all").call(call):
+            raise LeaseLost(lease.id)
 
     async def renew(self, leases: Collection[Lease], seconds: float) -> list[Lease]:
         if not leases:
             return []
-        ids, tokens = zip(*leases, strict=True)
-        lost = {tuple(row) for row in await self._rows("renew", ids, tokens, seconds)}
-        return [lease for lease in leases if lease in lost]
+        ids, tokens = map(list, zip(*leases, strict=True))
+
+        async def renew(connection: Connection) -> list[Lease]:
+            lost, jobs = await self._call_on(connection, "renew_leases", ids, tokens, seconds)
+            await self._jobs.keep_alive(connection, jobs)
+            return [Lease(*lease) for lease in lost]
+
+        return await self._database.use(renew, transaction=True)
 
     async def release(self, lease: Lease, delay: float = 0) -> None:
-        await self._rows("release", *lease, delay)
-
-    async def create_task(  # type: ignore[override]
-        self, task: Task, journal: Mapping[str, str], *, per_owner: int, total: int
-    ) -> Task:
-        given = (task.id, task.owner, task.tool, task.request, task.message, task.detail, task.expires_at)
-        entries = (list(journal), list(journal.values()))
-        while True:
-            refused, now = await self._creates.call(*given, *entries, per_owner, total)
-            if not refused:
-                return replace(
-                    task, status="working", created_at=now, updated_at=now, revision=0, attempts=0, crashes=0
-                )
-            if refused != "exists":
-                raise TooManyTasks(refused)
-            if existing := await self.get_task(task.id):
-                return existing
-
-    async def _task_row(self, task_id: str) -> Record | None:
-        # Ids come from clients, and PostgreSQL refuses even to compare such text.
-        if _UNSTORABLE.search(task_id):
-            return None
-        row = await self._reads.call(task_id, SMALL_TASK_BYTES)
-        if row["id"] is not None and row["request"] is None:
-            row = await self._reads.call_alone(task_id, None)
-        return None if row["id"] is None else row
-
-    async def get_task(self, task_id: str) -> Task | None:
-        row = await self._task_row(task_id)
-        return _task(row) if row else None
-
-    async def update_task(
-        self, task_id: str, change: Callable[[Task, float], Task | None], lease: Lease | None = None
-    ) -> Task | None:
-        # The write goes through only if the revision that was read still stands.
-        while row := await self._task_row(task_id):
-            if lease and lease != (task_id, row["token"]):
-                raise LeaseLost
-            task, now = _task(row), row["now"]
-            if not (new := change(task, now)):
-                return task
-            condition = (task_id, task.revision, lease.token if lease else None, row["job"])
-            values = (new.status, new.message, new.detail, new.expires_at, now)
-            attempts, crashes = await self._updates.call(*condition, *values)
-            if attempts is not None:
-                return replace(
-                    task,
-                    status=new.status,
-                    message=new.message,
-                    detail=new.detail,
-                    expires_at=new.expires_at,
-                    updated_at=now,
-                    revision=task.revision + 1,
-                    attempts=attempts,
-                    crashes=crashes,
-                )
-        return None
-
-    async def claim_tasks(self, tools: Collection[str], limit: int, seconds: float) -> list[Claim]:  # type: ignore[override]
-        if limit < 1:
-            return []
-        granted = await self._rows("claim_tasks", list(set(tools)), limit, seconds)
-        claims = await asyncio.gather(*(self._read_claim(*row) for row in granted))
-        return [claim for claim in claims if claim]
-
-    async def _read_claim(self, task_id: str, token: str, has_journal: bool) -> Claim | None:
-        row = await self._task_row(task_id)
-        if row is None or row["token"] != token:
-            return None
-        return Claim(_task(row), Lease(task_id, token), await self.journal(task_id) if has_journal else {})
-
-    async def list_tasks(  # type: ignore[override]
-        self,
-        *,
-        owners: Collection[str] | None,
-        status: Status | None,
-        before: tuple[float, str] | None,
-        limit: int,
-    ) -> list[Task]:
-        whose = None if owners is None else list(set(owners))
-        statuses = [status] if status else get_args(Status)
-        created_at, task_id = before or (math.inf, "")
-        rows = await self._rows(
-            "list_tasks", whose, statuses, created_at, _UNSTORABLE.sub("", task_id), limit
-        )
-        return [_task(row) for row in rows]
-
-    async def overdue_tasks(self, limit: int) -> list[str]:
-        return list(await self._value("overdue_tasks", limit))
-
-    async def queue_depth(self) -> int:
-        return int(await self._value("queue_depth"))
+        await self._call_with_jobs("release_lease", *lease, delay)
 
     async def publish(self, event: Event) -> None:
-        payload = f"{event.kind} {event.key}"
-        if len(payload.encode()) > MAX_NOTIFY_BYTES:
-            payload = "resync "
-        await self._query("SELECT pg_notify($1, $2)", self.schema, payload)
+        await self._call("publish", f"{event.kind} {event.key}")
+        self._wake_listeners()
 
-    def listen(self, deliver: Callable[[Event], None]) -> AbstractAsyncContextManager[None]:
-        return Listener(self._database, self.schema, deliver).running()
+    @asynccontextmanager
+    async def listen(self, deliver: Callable[[Event], None]) -> AsyncIterator[None]:
+        listener = Listener(functools.partial(self._call, "read_events"), deliver)
+        self._listeners.add(listener)
+        try:
+            async with listener.running():
+                yield
+        finally:
+            self._listeners.discard(listener)
+
+    async def rewrite_values(self, rewrite: Rewrite) -> None:
+        for table, key, column, condition in _VALUES:
+            source = f"{self.schema}.{table}"
+            after: tuple[Any, ...] = ()
+            while True:
+                later = f"({key}) > ({_places(after)})" if after else "true"
+                listing = f"SELECT {key}, octet_length({column}) FROM {source} WHERE {later} ORDER BY {key}"
+                if not (rows := await self._query(f"{listing} LIMIT 200", *after)):
+                    break
+                size = 0
+                for *last, length in rows:
+                    if (size := size + (length or 0)) > PAGE_BYTES:
+                        break
+                span = f"{later} AND ({key}) <= ({_places(last, len(after))}) AND {condition}"
+                page = await self._query(f"SELECT {key}, {column} FROM {source} WHERE {span}", *after, *last, size=size)
+                # A value that was written meanwhile stays.
+                update = f"UPDATE {source} SET {column} = $1 WHERE {column} = $2 AND ({key}) = ({_places(last, 2)})"
+                for *row, old in page:
+                    if (new := rewrite(row[0], old)) is not None:
+                        await self._query(update, new, old, *row, size=len(old) + len(new))
+                after = tuple(last)
+
+    async def _query(self, query: str, *arguments: object, size: int = 0) -> list[tuple[Any, ...]]:
+        async def run(connection: Connection) -> list[tuple[Any, ...]]:
+            cursor = await connection.execute(query, arguments)
+            return await cursor.fetchall() if cursor.description else []
+
+        return await self._database.use(run, size=size)
+
+
+def _places(values: Collection[object], before: int = 0) -> str:
+    return ", ".join(f"${before + number + 1}" for number in range(len(values)))
 
 
 def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
-
-
-def _task(row: Record) -> Task:
-    return Task(*(row[name] for name in _TASK_FIELDS))

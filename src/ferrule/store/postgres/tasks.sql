@@ -1,206 +1,325 @@
--- Tasks and their leases. The functions that hold PgQueuer's statements are made in queue.py.
+-- Tasks' records, and the times and signals that wake them.
 --
--- A task's token says who may write. Its job's heartbeat is dated at the end of the lease, so PgQueuer
--- offers the job again at that moment, whatever the next worker's own lease length.
+-- No function writes to PgQueuer's queue. One that needs jobs ended or queued returns `_with_jobs`, and the
+-- store has PgQueuer do that in the same transaction.
 --
--- A job is locked before its task, and a token changes only under its job's lock. Whatever may wait for
--- several jobs, alone or in a batch, first locks the row of `meta`. NOTIFY makes commits take turns anyway.
--- Writes return little: a reply that a frozen process does not read would hold up the commit.
+-- Locks are taken in this order: names, then tasks by id, then jobs. A claim takes jobs first, and so never
+-- waits for a task. Replies are small, since one that a frozen process does not read would keep its locks.
 
--- PgQueuer runs high priorities first, and has 32 bits for them. When the turns wrap around, the tasks then
--- in the queue yield to newer ones until a worker has room to spare.
-CREATE FUNCTION _queue_task(_id text, _tool text, _turn bigint) RETURNS bigint LANGUAGE plpgsql AS $$
+CREATE FUNCTION _with_jobs(_result json, _ended text[], _queued text[]) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM pg_notify(current_schema(), 'work ');
-    RETURN _enqueue_job(
-        ARRAY[-(_turn % 2147483648)::integer], ARRAY[_tool], ARRAY[convert_to(_id, 'UTF8')],
-        '{0}', '{NULL}', '{NULL}'
+    RETURN json_build_array(_result, _job_ids(_ended), ARRAY(
+        SELECT (SELECT json_build_array(id, tool, turn, greatest(free_at - clock(), 0)) FROM tasks WHERE id = task)
+        FROM unnest(_queued) AS task
+    ));
+END $$;
+
+CREATE FUNCTION _job_ids(_tasks text[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT id FROM pgqueuer WHERE dedupe_key = ANY (_tasks COLLATE "default") AND status IN ('queued', 'picked')
     );
 END $$;
 
-CREATE FUNCTION create_task(
-    _id text, _owner text, _tool text, _request text, _message text, _detail text, _expires_at float8,
-    _keys text[], _values text[], _per_owner bigint, _total bigint,
-    OUT refused text, OUT created_at float8
-) LANGUAGE plpgsql AS $$
-DECLARE
-    _unfinished bigint;
-    _turn bigint;
+-- The fields of `Task`. If its text is over `_max_bytes`, only its id and that size.
+CREATE FUNCTION _task_json(t tasks, _max_bytes bigint) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
-    SELECT unfinished INTO _unfinished FROM meta FOR UPDATE;
-    IF EXISTS (SELECT FROM live_tasks WHERE id = _id) THEN
-        refused := 'exists';
-    ELSIF coalesce((SELECT unfinished FROM owners WHERE owner_digest = digest(_owner)), 0) >= _per_owner THEN
-        refused := 'caller';
-    ELSIF _unfinished >= _total THEN
-        refused := 'total';
+    IF _task_bytes(t) > _max_bytes THEN
+        RETURN json_build_array(t.id, _task_bytes(t));
     END IF;
-    IF refused IS NOT NULL THEN
-        RETURN;
-    END IF;
-
-    DELETE FROM tasks WHERE id = _id;
-    IF FOUND THEN
-        DELETE FROM journals WHERE id = _id;
-    END IF;
-    UPDATE meta SET unfinished = unfinished + 1;
-    INSERT INTO owners AS o SELECT digest(_owner), 1, last_value + 1 FROM current_turn
-    ON CONFLICT (owner_digest) DO UPDATE
-    SET unfinished = o.unfinished + 1, last_turn = greatest(o.last_turn + 1, excluded.last_turn)
-    RETURNING last_turn INTO _turn;
-    created_at := epoch();
-    INSERT INTO tasks (
-        id, owner, owner_digest, tool, request, status, message, detail, expires_at, created_at, updated_at,
-        turn, job
-    ) VALUES (
-        _id, _owner, digest(_owner), _tool, _request, 'working', _message, _detail, _expires_at, epoch(),
-        epoch(), _turn, _queue_task(_id, _tool, _turn)
+    RETURN json_build_array(
+        t.id, t.owner, t.tool, t.request, t.status, t.message, t.detail, t.expires_at::text, t.created_at,
+        t.updated_at, t.revision, t.attempts, t.crashes, t.due_at::text, coalesce(t.signals, '{}'), t.errored
     );
-    IF cardinality(_keys) > 0 THEN
-        PERFORM _write_journal(_id, _keys, _values);
-    END IF;
 END $$;
 
--- All null if it is absent. Without its request if its text is over `_max_bytes`.
-CREATE FUNCTION get_task(_id text, _max_bytes bigint, OUT task tasks) LANGUAGE plpgsql AS $$
+CREATE FUNCTION _task_bytes(t tasks) RETURNS bigint LANGUAGE sql IMMUTABLE
+AS $$ SELECT octet_length(t.request)::bigint + octet_length(t.detail) + coalesce(octet_length(t.message), 0) $$;
+
+-- For each id [task, token, time], or null.
+CREATE FUNCTION read_tasks(_ids json, _max_bytes bigint) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
-    SELECT * INTO task FROM live_tasks WHERE id = _id;
-    IF octet_length(task.request) + octet_length(task.detail) > _max_bytes THEN
-        task.request := NULL;
-        task.detail := NULL;
-    END IF;
+    RETURN to_json(ARRAY(
+        SELECT (
+            SELECT json_build_array(_task_json(t, _max_bytes), token, clock())
+            FROM tasks t WHERE id = wanted COLLATE "C" AND present(t)
+        ) FROM json_array_elements_text(_ids) AS wanted
+    ));
 END $$;
 
--- Nulls if the task has changed since `_revision` was read, or if `_token` is lost.
-CREATE FUNCTION update_task(
-    _id text, _revision integer, _token text, _job bigint,
-    _status text, _message text, _detail text, _expires_at float8, _now float8,
-    OUT _attempts integer, OUT _crashes integer
-) LANGUAGE plpgsql AS $$
+-- Low turns run first. The turn beside the head of the tool's queue, where a newcomer starts.
+CREATE FUNCTION _first_turn(_tool text) RETURNS bigint LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN 1 + least((SELECT last_value FROM claimed_turn), (
+        SELECT turn FROM tasks WHERE tool = _tool AND token IS NULL AND free_at IS NOT NULL
+        ORDER BY free_at, turn LIMIT 1
+    ));
+END $$;
+
+-- For each call the time of creation, 'exists', or the limit that refused it.
+CREATE FUNCTION create_tasks(
+    _calls json, _per_owner bigint, _total bigint, _parked_per_owner bigint, _parked_total bigint
+) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
-    _old record;
-    _change integer;
+    _with_parked boolean := _parked_total IS NULL;
+    _app counts := _admit('tasks', json_array_length(_calls), _total, _with_parked);
+    _names bytea[];
+    _owners counts[];
+    _own counts;
+    _call record;
+    _refused text;
+    _results json[];
+    _created text[];
+    _changes counts[];
 BEGIN
-    PERFORM FROM meta FOR UPDATE;
-    PERFORM FROM pgqueuer WHERE id = _job FOR UPDATE;
-    SELECT status, tool, turn, owner_digest INTO _old FROM tasks
-    WHERE id = _id AND revision = _revision AND (_token IS NULL OR token = _token) FOR UPDATE;
-    IF NOT FOUND THEN
-        RETURN;
-    END IF;
-
-    -- This is the only acknowledgement, so a worker that lost its lease cannot remove its successor's job.
-    IF _old.status = 'working' AND _status <> 'working' THEN
-        DELETE FROM pgqueuer WHERE id = _job;
-        _job := NULL;
-    ELSIF _old.status <> 'working' AND _status = 'working' THEN
-        _job := _queue_task(_id, _old.tool, _old.turn);
-    END IF;
-    UPDATE tasks SET
-        status = _status, message = _message, detail = _detail, expires_at = _expires_at, updated_at = _now,
-        revision = revision + 1, job = _job, token = CASE WHEN _status = 'working' THEN token END
-    WHERE id = _id RETURNING attempts, crashes INTO _attempts, _crashes;
-
-    _change := finished(_old.status)::integer - finished(_status)::integer;
-    IF _change <> 0 THEN
-        UPDATE meta SET unfinished = unfinished + _change;
-        INSERT INTO owners AS o VALUES (_old.owner_digest, 1, _old.turn)
-        ON CONFLICT (owner_digest) DO UPDATE SET unfinished = o.unfinished + _change;
-        DELETE FROM owners WHERE owner_digest = _old.owner_digest AND unfinished = 0;
-    END IF;
-    PERFORM pg_notify(current_schema(), 'task ' || _id);
-END $$;
-
-CREATE FUNCTION claim_tasks(_tools text[], _limit bigint, _seconds float8)
-RETURNS TABLE (_id text, _token text, _has_journal boolean) LANGUAGE plpgsql AS $$
-DECLARE
-    _job pgqueuer;
-    _turn bigint;
-BEGIN
-    FOR _job IN SELECT * FROM _dequeue_jobs(_limit, _tools, gen_random_uuid(), '0') LOOP
-        UPDATE pgqueuer SET heartbeat = to_timestamp(after(_seconds)) WHERE id = _job.id;
-        UPDATE tasks SET
-            token = gen_random_uuid(), attempts = attempts + 1,
-            crashes = crashes + (token IS NOT NULL)::integer
-        WHERE id = convert_from(_job.payload, 'UTF8') COLLATE "C"
-        RETURNING id, token, turn INTO STRICT _id, _token, _turn;
-        _has_journal := EXISTS (SELECT FROM journals WHERE id = _id);
-        RETURN NEXT;
+    SELECT array_agg(name), array_agg(_admit(name, wanted, _per_owner, _with_parked)) INTO _names, _owners FROM (
+        SELECT digest(owner) AS name, count(*) AS wanted FROM json_to_recordset(_calls) AS (owner text)
+        GROUP BY 1 ORDER BY 1
+    ) AS sorted;
+    FOR _call IN SELECT *, digest(owner) AS name FROM json_to_recordset(_calls) AS (
+        id text, owner text, tool text, request text, message text, detail text, expires_at float8,
+        keys text[], entries text[]
+    ) LOOP
+        _own := _owners[array_position(_names, _call.name)];
+        _refused := (SELECT CASE WHEN present(t) THEN 'exists' ELSE 'expired' END FROM tasks t WHERE id = _call.id);
+        IF _refused = 'expired' THEN
+            DELETE FROM tasks t WHERE id = _call.id AND NOT present(t);
+            IF FOUND THEN
+                DELETE FROM journals WHERE id = _call.id;
+            END IF;
+        END IF;
+        _refused := CASE
+            WHEN _refused = 'exists' THEN _refused
+            WHEN _own.active + _own.parked * _with_parked::integer >= _per_owner THEN 'caller'
+            WHEN _app.active + _app.parked * _with_parked::integer >= _total THEN 'total'
+            WHEN _own.parked >= _parked_per_owner THEN 'parked_caller'
+            WHEN _app.parked >= _parked_total THEN 'parked_total'
+        END;
+        IF _refused IS NULL THEN
+            INSERT INTO tasks (
+                id, owner, owner_digest, tool, request, status, message, detail, expires_at, created_at,
+                updated_at, free_at, turn
+            ) VALUES (
+                _call.id, _call.owner, _call.name, _call.tool, _call.request, 'working', _call.message,
+                _call.detail, _call.expires_at, clock(), clock(), clock(), greatest(_first_turn(_call.tool), (
+                    SELECT turn + 1 FROM tasks WHERE tool = _call.tool AND owner_digest = _call.name
+                    AND turn IS NOT NULL ORDER BY turn DESC LIMIT 1
+                ))
+            ) ON CONFLICT (id) DO NOTHING;
+            _refused := CASE WHEN NOT FOUND THEN 'exists' END;
+        END IF;
+        _results := _results || coalesce(to_json(_refused), to_json(clock()));
+        CONTINUE WHEN _refused IS NOT NULL;
+        IF cardinality(_call.keys) > 0 THEN
+            PERFORM _write_journal(_call.id, _call.keys, _call.entries);
+        END IF;
+        _own.active := _own.active + 1;
+        _app.active := _app.active + 1;
+        _owners[array_position(_names, _call.name)] := _own;
+        _created := _created || _call.id;
+        _changes := _changes || (_call.name, 1, 0)::counts;
     END LOOP;
-    PERFORM setval('current_turn', _turn) FROM current_turn WHERE last_value < _turn;
+    IF _created IS NOT NULL THEN
+        PERFORM _count_tasks(_changes), _send(ARRAY['work ']);
+    END IF;
+    RETURN _with_jobs(to_json(_results), NULL, _created);
 END $$;
 
--- The task's job, locked, if the token holds.
-CREATE FUNCTION _held_job(_id text, _token text) RETURNS bigint LANGUAGE plpgsql AS $$
+-- For each call [attempts, crashes, woken]. Null if the task has changed since `revision`, or `token` is lost.
+CREATE FUNCTION update_tasks(_calls json) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    _call record;
+    _old record;
+    _working boolean;
+    _woken boolean;
+    _crashes integer;
+    _results json[] := array_fill(NULL::json, ARRAY[json_array_length(_calls)]);
+    _ended text[];
+    _queued text[];
+    _wake text[];
+    _events text[];
+    _changes counts[];
+    _work boolean := false;
 BEGIN
-    PERFORM FROM pgqueuer WHERE id = (SELECT job FROM tasks WHERE id = _id AND token = _token) FOR UPDATE;
-    RETURN (SELECT job FROM tasks WHERE id = _id AND token = _token);
+    -- A signal of one of these names is either committed before it is looked for below, or sees the wait.
+    PERFORM _lock('signal ' || name, false) FROM (
+        SELECT DISTINCT json_object_keys(signals) AS name FROM json_to_recordset(_calls) AS (signals json) ORDER BY 1
+    ) AS sorted;
+    FOR _call IN SELECT * FROM ROWS FROM (json_to_recordset(_calls) AS (
+        id text, revision integer, token text, status text, message text, detail text, expires_at float8,
+        now float8, due_at float8, signals json, errored boolean
+    )) WITH ORDINALITY ORDER BY id COLLATE "C", ordinality LOOP
+        SELECT status, tool, owner_digest, revision, token, attempts, crashes, signals INTO _old
+        FROM tasks WHERE id = _call.id FOR UPDATE;
+        CONTINUE WHEN NOT FOUND OR _old.revision <> _call.revision
+            OR (_call.token IS NOT NULL AND _old.token IS DISTINCT FROM _call.token);
+        _working := _call.status = 'working';
+        _crashes := CASE WHEN finished(_old.status) AND NOT finished(_call.status) THEN 0 ELSE _old.crashes END;
+        UPDATE tasks SET
+            status = _call.status, message = _call.message, detail = _call.detail, expires_at = _call.expires_at,
+            updated_at = _call.now, revision = revision + 1, due_at = _call.due_at, signals = _call.signals,
+            errored = _call.errored, crashes = _crashes,
+            token = CASE WHEN _working THEN token END,
+            free_at = CASE WHEN _working THEN coalesce(free_at, clock()) END,
+            turn = CASE WHEN _working THEN coalesce(turn, _first_turn(tool)) END
+        WHERE id = _call.id;
+        _events := _events || ('task ' || _call.id);
+
+        IF _old.status <> _call.status THEN
+            _changes := _changes || (
+                _old.owner_digest, _working::integer - (_old.status = 'working')::integer,
+                parked(_call.status)::integer - parked(_old.status)::integer
+            )::counts;
+            IF _working THEN
+                _queued := _queued || _call.id;
+                _work := true;
+            ELSIF _old.status = 'working' THEN
+                _ended := _ended || _call.id;
+                -- The tool's next task may have been waiting for a slot.
+                _work := _work OR (_old.token IS NOT NULL AND _has_ready(_old.tool));
+            END IF;
+        END IF;
+
+        _woken := coalesce(_call.due_at <= clock(), false);
+        IF _old.signals IS NOT NULL THEN
+            DELETE FROM waits WHERE task = _call.id;
+        END IF;
+        IF _call.signals IS NOT NULL THEN
+            INSERT INTO waits SELECT key, value::bigint, _call.id FROM json_each_text(_call.signals);
+            _woken := _woken OR EXISTS (
+                SELECT FROM json_each_text(_call.signals) WHERE (_next_signal(key, value::bigint)).number > 0
+            );
+        END IF;
+        IF _woken THEN
+            _wake := _wake || _call.id;
+        END IF;
+        _results[_call.ordinality] := json_build_array(_old.attempts, _crashes, _woken);
+    END LOOP;
+    PERFORM _count_tasks(_changes), _send(_events || CASE WHEN _work THEN ARRAY['work '] END);
+    RETURN _with_jobs(to_json(_results), _ended, _queued || _wake(_wake));
 END $$;
 
--- The leases that are lost.
-CREATE FUNCTION renew(_ids text[], _tokens text[], _seconds float8) RETURNS TABLE (_id text, _token text)
+-- The tasks are parked and locked. Each owner's take turns from the head of the queue.
+CREATE FUNCTION _wake(_ids text[]) RETURNS text[] LANGUAGE plpgsql AS $$
+DECLARE
+    _task record;
+    _changes counts[];
+BEGIN
+    IF cardinality(_ids) > 0 THEN
+        FOR _task IN
+            SELECT id, owner_digest, row_number() OVER (PARTITION BY owner_digest, tool ORDER BY created_at) AS place,
+                _first_turn(tool) AS first_turn
+            FROM tasks WHERE id = ANY (_ids) ORDER BY created_at
+        LOOP
+            UPDATE tasks SET
+                status = 'working', message = NULL, expires_at = NULL, due_at = NULL, signals = NULL,
+                updated_at = clock(), revision = revision + 1, free_at = clock(),
+                turn = _task.first_turn + _task.place - 1
+            WHERE id = _task.id;
+            _changes := _changes || (_task.owner_digest, 1, -1)::counts;
+        END LOOP;
+        DELETE FROM waits WHERE task = ANY (_ids);
+        PERFORM _count_tasks(_changes), _send(ARRAY(SELECT 'task ' || unnest(_ids)) || ARRAY['work ']);
+    END IF;
+    RETURN _ids;
+END $$;
+
+-- A batch of those that wait for the signal. `wake_due` goes on with the rest.
+CREATE FUNCTION _wake_waiting(_name text, _number bigint) RETURNS text[] LANGUAGE plpgsql AS $$
+DECLARE
+    _found text[] := ARRAY(SELECT task FROM waits WHERE name = _name AND taken < _number LIMIT 500);
+    _more boolean := cardinality(_found) = 500;
+BEGIN
+    UPDATE signals SET waking = _more WHERE name = _name AND number = _number AND waking IS DISTINCT FROM _more;
+    RETURN _wake(ARRAY(
+        SELECT id FROM tasks WHERE id = ANY (_found) AND (signals ->> _name)::bigint < _number
+        ORDER BY id FOR UPDATE
+    ));
+END $$;
+
+CREATE FUNCTION any_due() RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM tasks WHERE due_at <= clock()) OR EXISTS (SELECT FROM signals WHERE waking);
+END $$;
+
+-- Gives how many it woke.
+CREATE FUNCTION wake_due() RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    _signal record;
+    _woken text[];
+BEGIN
+    SELECT name, number INTO _signal FROM signals WHERE waking LIMIT 1 FOR UPDATE SKIP LOCKED;
+    IF FOUND THEN
+        _woken := _wake_waiting(_signal.name, _signal.number);
+    END IF;
+    _woken := _woken || _wake(ARRAY(
+        SELECT id FROM tasks WHERE due_at <= clock() ORDER BY due_at LIMIT 500 FOR UPDATE SKIP LOCKED
+    ));
+    RETURN _with_jobs(to_json(cardinality(_woken)), NULL, _woken);
+END $$;
+
+-- Gives 'added', 'exists' or 'full'. The lock makes a name's numbers commit in order.
+CREATE FUNCTION add_signal(_name text, _key text, _value text, _ttl float8, _limit bigint) RETURNS json
 LANGUAGE plpgsql AS $$
 DECLARE
-    _job bigint;
+    _digest bytea := digest(_name || ' ' || _key);
+    _number bigint;
 BEGIN
-    PERFORM FROM meta FOR UPDATE;
-    FOR _id, _token IN SELECT * FROM unnest(_ids, _tokens) LOOP
-        _job := _held_job(_id, _token);
-        IF _job IS NOT NULL THEN
-            UPDATE pgqueuer SET heartbeat = to_timestamp(after(_seconds)) WHERE id = _job;
-        ELSE
-            UPDATE runs SET leased_until = after(_seconds)
-            WHERE id = _id AND token = _token AND greatest(leased_until, kept_until) > epoch();
+    PERFORM _lock('signal ' || _name, true);
+    IF (SELECT expires_at FROM signals WHERE key_digest = _digest) > clock() THEN
+        RETURN _with_jobs('"exists"', NULL, NULL);
+    END IF;
+    DELETE FROM signals WHERE key_digest = _digest;
+    IF NOT FOUND THEN
+        IF (_read_count('signals')).active >= _limit THEN
+            RETURN _with_jobs('"full"', NULL, NULL);
         END IF;
-        IF NOT FOUND THEN
-            RETURN NEXT;
-        END IF;
-    END LOOP;
+        PERFORM _add_count('signals', 1, 0);
+    END IF;
+    INSERT INTO signals (name, key_digest, expires_at, value) VALUES (_name, _digest, after(_ttl), _value)
+    RETURNING number INTO _number;
+    PERFORM _send(ARRAY['signal ' || _name]);
+    RETURN _with_jobs('"added"', NULL, _wake_waiting(_name, _number));
 END $$;
 
-CREATE FUNCTION release(_id text, _token text, _delay float8) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    _job bigint := _held_job(_id, _token);
+CREATE FUNCTION _next_signal(_name text, _after bigint, OUT _signal signals) LANGUAGE plpgsql AS $$
 BEGIN
-    IF _job IS NULL THEN
-        UPDATE runs SET token = NULL, leased_until = 0 WHERE id = _id AND token = _token;
-    ELSE
-        UPDATE tasks SET token = NULL WHERE id = _id;
-        PERFORM _retry_job(_job, make_interval(secs => _delay), NULL);
-        PERFORM pg_notify(current_schema(), 'work ');
-    END IF;
+    SELECT * INTO _signal FROM signals WHERE name = _name AND number > _after AND expires_at > clock()
+    ORDER BY number LIMIT 1;
+END $$;
+
+CREATE FUNCTION next_signal(_name text, _after bigint) RETURNS json LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (SELECT json_build_array(number, value) FROM _next_signal(_name, _after) WHERE number > 0);
 END $$;
 
 -- Each owner and status is one short walk down an index, and the walks are merged.
-CREATE FUNCTION list_tasks(_owners text[], _statuses text[], _at float8, _id text, _limit bigint)
-RETURNS SETOF tasks LANGUAGE plpgsql AS $$
+CREATE FUNCTION find_tasks(
+    _owners text[], _statuses text[], _tool text, _failed boolean, _since float8, _at float8, _id text,
+    _limit bigint, _max_bytes bigint, OUT _page json
+) LANGUAGE plpgsql AS $$
 BEGIN
-    IF _owners IS NULL THEN
-        RETURN QUERY SELECT page.* FROM unnest(_statuses) AS s, LATERAL (
-            SELECT * FROM live_tasks WHERE status = s AND (created_at, id COLLATE "POSIX") < (_at, _id)
-            ORDER BY created_at DESC, id COLLATE "POSIX" DESC LIMIT _limit
-        ) AS page
-        ORDER BY created_at DESC, id DESC LIMIT _limit;
-    ELSE
-        RETURN QUERY SELECT page.* FROM unnest(_owners) AS o, unnest(_statuses) AS s, LATERAL (
-            SELECT * FROM live_tasks
-            WHERE owner_digest = digest(o) AND status COLLATE "POSIX" = s
-                AND (created_at, id COLLATE "POSIX") < (_at, _id)
-            ORDER BY created_at DESC, id COLLATE "POSIX" DESC LIMIT _limit
-        ) AS page
-        ORDER BY created_at DESC, id DESC LIMIT _limit;
-    END IF;
+    EXECUTE format($query$
+        SELECT to_json(ARRAY(SELECT (SELECT _task_json(t, $8) FROM tasks t WHERE id = newest.id) FROM (
+            SELECT page.* FROM unnest($1) AS o, unnest($2) AS s, LATERAL (
+                SELECT created_at, id FROM tasks t
+                WHERE status COLLATE "POSIX" = s AND created_at >= $4 AND (created_at, id COLLATE "POSIX") < ($5, $6)
+                    AND present(t) %s
+                ORDER BY created_at DESC, id COLLATE "POSIX" DESC LIMIT $7
+            ) AS page ORDER BY created_at DESC, id DESC LIMIT $7
+        ) AS newest))$query$,
+        concat(
+            CASE WHEN _owners IS NOT NULL THEN ' AND owner_digest = digest(o)' END,
+            CASE WHEN _tool IS NOT NULL THEN ' AND tool COLLATE "POSIX" = $3' END,
+            CASE WHEN _failed THEN ' AND (status = ''failed'' OR errored)' END
+        )
+    ) INTO _page USING coalesce(_owners, '{""}'), _statuses, _tool, _since, _at, _id, _limit, _max_bytes;
 END $$;
 
-CREATE FUNCTION overdue_tasks(_limit bigint) RETURNS text[] LANGUAGE plpgsql AS $$
+CREATE FUNCTION find_overdue(_limit bigint) RETURNS text[] LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(
-        SELECT id FROM tasks WHERE status = 'input_required' AND expires_at <= epoch()
+        SELECT id FROM tasks WHERE status = 'input_required' AND expires_at <= clock()
         ORDER BY expires_at LIMIT _limit
     );
-END $$;
-
-CREATE FUNCTION queue_depth() RETURNS bigint LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN (SELECT count(*) FROM pgqueuer WHERE status = 'queued');
 END $$;

@@ -95,7 +95,13 @@ _FORMAT_2 = (
     """UPDATE tasks SET errored = 1 WHERE status = 'completed'
     AND CASE WHEN json_valid(detail) THEN json_extract(detail, '$.result.isError') END""",
     "CREATE INDEX tasks_due ON tasks (app, due_at) WHERE due_at IS NOT NULL",
-    "CREATE INDEX tasks_failed ON tasks (app, created_at, id, expires_at) WHERE status = 'failed' OR errored",
+    """CREATE INDEX tasks_failed ON tasks (app, status, created_at, id, expires_at)
+    WHERE status = 'failed' OR errored""",
+    "DROP INDEX tasks_by_age",
+    "CREATE INDEX tasks_by_age ON tasks (app, status, created_at, id)",
+    "DROP INDEX tasks_by_owner",
+    "CREATE INDEX tasks_by_owner ON tasks (app, owner, status, created_at, id, tool)",
+    "CREATE INDEX tasks_by_tool ON tasks (app, tool, status, created_at, id)",
     # `ready_at` is when a job with no `due` became ready. `capped` is whether it was claimed under a cap.
     "ALTER TABLE jobs ADD COLUMN ready_at REAL",
     "ALTER TABLE jobs ADD COLUMN capped INTEGER NOT NULL DEFAULT 0",

@@ -3,6 +3,7 @@
 import heapq
 import json
 from collections.abc import Collection, Mapping
+from typing import get_args
 
 from ferrule.store.base import TaskQueue
 from ferrule.store.model import (
@@ -167,20 +168,24 @@ class SqlTaskQueue(Database, TaskQueue):
         limit: int,
         tool: str | None = None,
         failed: bool = False,
+        since: float | None = None,
     ) -> list[Task]:
-        # One walk down the index for each owner, because a query for them all would sort all their tasks.
-        sql = f"""SELECT created_at, id, number FROM tasks
-            WHERE app = :app {"" if owners is None else "AND owner = :owner"}
-            AND (created_at, id) < (:at, :id) {f"AND {_FAILED}" if failed else ""}
-            AND (:status IS NULL OR status = :status) AND (:tool IS NULL OR tool = :tool) AND {_PRESENT}
+        # One walk down an index for each owner and status, because a query for them all would sort them all.
+        index = "by_owner" if owners is not None else "by_age" if tool is None else "by_tool"
+        sql = f"""SELECT created_at, id, number FROM tasks INDEXED BY tasks_{"failed" if failed else index}
+            WHERE app = :app AND status = :status AND created_at >= :since AND (created_at, id) < (:at, :id)
+            {"" if owners is None else "AND owner = :owner"} {"" if tool is None else "AND tool = :tool"}
+            {f"AND {_FAILED}" if failed else ""} AND {_PRESENT}
             ORDER BY created_at DESC, id DESC LIMIT :limit"""
         at, below = before or (float("inf"), "")
+        filters = {"at": at, "id": below, "tool": tool, "since": since or 0, "limit": limit}
 
         def page(db: Transaction) -> list[Task]:
             found = (
                 row
                 for owner in ({""} if owners is None else set(owners))
-                for row in db.rows(sql, owner=owner, at=at, id=below, status=status, tool=tool, limit=limit)
+                for each in ([status] if status else get_args(Status))
+                for row in db.rows(sql, owner=owner, status=each, **filters)
             )
             newest = heapq.nlargest(limit, found)
             return [task for *_, number in newest if (task := _find(db, "number = :n", n=number))]

@@ -125,6 +125,17 @@ class Operating(Version2):
             assert await listed(store, owners=owners, tool="report", failed=True, limit=1) == [errored]
             assert await listed(store, owners=owners, status="completed", failed=True) == [errored]
 
+    async def test_listing_filters_by_time(self, store: Store) -> None:
+        tasks = []
+        for task_id in ("early", "middle", "late"):
+            tasks.append(await create(store, task_id))
+            await let_brief_pass(store)
+        _, middle, late = tasks
+        filters: list[dict[str, Any]] = [{}, {"owners": ["ann"]}, {"tool": "export", "status": "working"}]
+        for each in filters:
+            assert await listed(store, since=middle.created_at, **each) == [late, middle]
+            assert await listed(store, since=middle.created_at, before=(late.created_at, ""), **each) == [middle]
+
     async def test_tasks_of_a_tool_that_is_gone_are_found(self, store: Store) -> None:
         for task_id, tool in [
             ("queued", "gone"),

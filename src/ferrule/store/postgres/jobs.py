@@ -1,0 +1,94 @@
+"""The queue: PgQueuer's `Queries`, used inside the transaction that changes a task's record.
+
+A working task has one job. Its entrypoint is the tool, its payload and dedupe key are the task's id, and its
+priority is the caller's turn. PgQueuer's `QueueManager` is not used: it needs LISTEN, which a pooler in
+transaction mode does not carry, and it acknowledges jobs that it has lost.
+"""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from pgqueuer import Job, JobId, PsycopgDriver, Queries
+from pgqueuer.adapters.persistence.qb import (
+    DBSettings,
+    Durability,
+    QueryBuilderEnvironment,
+    QueryQueueBuilder,
+    QuerySchedulerBuilder,
+)
+from pgqueuer.queries import EntrypointExecutionParameter
+from pgqueuer.types import QueueEntrypoint, QueueManagerId
+
+from ferrule.store.postgres.database import Connection
+
+# PgQueuer runs high priorities first, and has 32 bits for them. When the turns wrap around, the tasks then
+# in the queue yield to newer ones until a worker has room to spare.
+_TURNS = 2**31
+_AHEAD_OF_ALL = 1
+_NEVER = timedelta(days=36_500)
+
+
+class Jobs:
+    """One app's jobs. Each method takes the connection of the caller's transaction."""
+
+    def __init__(self, schema: str) -> None:
+        # The constructor would read PGQUEUER_* and bare names such as QUEUE_TABLE from the environment.
+        # "Balanced" keeps the queue durable, and only PgQueuer's log and statistics out of the WAL.
+        self._names = names = DBSettings.model_construct(db_schema=schema, durability=Durability.balanced)
+        self._builders = QueryBuilderEnvironment(names), QueryQueueBuilder(names), QuerySchedulerBuilder(names)
+        self._manager = QueueManagerId(uuid.uuid4())
+
+    def queries(self, connection: Connection) -> Queries:
+        """PgQueuer's interface to the app's schema."""
+        return Queries(PsycopgDriver(connection), *self._builders)
+
+    async def disable_notifications(self, connection: Connection) -> None:
+        """A commit that has sent NOTIFY holds one lock for the whole server until it is flushed."""
+        table = self._names.qualified.queue_table
+        await connection.execute(f"ALTER TABLE {table} DISABLE TRIGGER {self._names.trigger}")
+
+    async def apply(self, connection: Connection, reply: Sequence[Any]) -> Any:
+        """End and queue the jobs that a function's `_with_jobs` names, and return its result."""
+        result, ended, queued = reply
+        if ended:
+            await self.queries(connection).log_jobs(
+                [(Job.model_construct(id=job), "successful", None) for job in ended]  # type: ignore[call-arg]
+            )
+        if queued:
+            ids, tools, turns, delays = map(list, zip(*queued, strict=True))
+            await self.queries(connection).enqueue(
+                tools,
+                [task_id.encode() for task_id in ids],
+                [-(turn % _TURNS) for turn in turns],
+                [timedelta(seconds=delay) for delay in delays],
+                ids,
+                on_conflict="skip",
+            )
+        return result
+
+    async def promote(self, connection: Connection, tasks: Sequence[tuple[str, str]]) -> None:
+        """Move the jobs of these ids and tools to the head of the queue."""
+        ids, tools = map(list, zip(*tasks, strict=True))
+        await self.queries(connection).enqueue(
+            tools,
+            [task_id.encode() for task_id in ids],
+            [_AHEAD_OF_ALL] * len(ids),
+            dedupe_key=[*ids],
+            on_conflict="update_priority",
+        )
+
+    async def dequeue(
+        self, connection: Connection, tools: Sequence[str], caps: Mapping[str, int], limit: int, stale: float | None
+    ) -> list[str]:
+        """The ids of the next tasks, among them those whose last heartbeat is `stale` seconds old."""
+        entrypoints = {QueueEntrypoint(tool): EntrypointExecutionParameter(caps.get(tool, 0)) for tool in tools}
+        timeout = _NEVER if stale is None else timedelta(seconds=stale)
+        jobs = await self.queries(connection).dequeue(limit, entrypoints, self._manager, None, timeout)
+        return [job.payload.decode() for job in jobs if job.payload]
+
+    async def keep_alive(self, connection: Connection, jobs: list[JobId]) -> None:
+        """Send the jobs' heartbeat."""
+        if jobs:
+            await self.queries(connection).update_heartbeat(jobs)
