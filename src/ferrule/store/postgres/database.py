@@ -103,7 +103,9 @@ class Database:
         except asyncio.CancelledError:
             raise StoreUnavailable(_CLOSED) from None
 
-    async def _attempt(self, work: Callable[[Connection], Awaitable[T]], transaction: bool, seconds: float) -> T:
+    async def _attempt(
+        self, work: Callable[[Connection], Awaitable[T]], transaction: bool, seconds: float
+    ) -> T:
         connection = await self._take()
         loop = asyncio.get_running_loop()
         # Cancelling would make psycopg wait for the server once more, so the socket is shut instead.

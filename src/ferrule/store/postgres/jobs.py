@@ -37,7 +37,11 @@ class Jobs:
         # The constructor would read PGQUEUER_* and bare names such as QUEUE_TABLE from the environment.
         # "Balanced" keeps the queue durable, and only PgQueuer's log and statistics out of the WAL.
         self._names = names = DBSettings.model_construct(db_schema=schema, durability=Durability.balanced)
-        self._builders = QueryBuilderEnvironment(names), QueryQueueBuilder(names), QuerySchedulerBuilder(names)
+        self._builders = (
+            QueryBuilderEnvironment(names),
+            QueryQueueBuilder(names),
+            QuerySchedulerBuilder(names),
+        )
         self._manager = QueueManagerId(uuid.uuid4())
 
     def queries(self, connection: Connection) -> Queries:
@@ -80,10 +84,17 @@ class Jobs:
         )
 
     async def dequeue(
-        self, connection: Connection, tools: Sequence[str], caps: Mapping[str, int], limit: int, stale: float | None
+        self,
+        connection: Connection,
+        tools: Sequence[str],
+        caps: Mapping[str, int],
+        limit: int,
+        stale: float | None,
     ) -> list[str]:
         """The ids of the next tasks, among them those whose last heartbeat is `stale` seconds old."""
-        entrypoints = {QueueEntrypoint(tool): EntrypointExecutionParameter(caps.get(tool, 0)) for tool in tools}
+        entrypoints = {
+            QueueEntrypoint(tool): EntrypointExecutionParameter(caps.get(tool, 0)) for tool in tools
+        }
         timeout = _NEVER if stale is None else timedelta(seconds=stale)
         jobs = await self.queries(connection).dequeue(limit, entrypoints, self._manager, None, timeout)
         return [job.payload.decode() for job in jobs if job.payload]

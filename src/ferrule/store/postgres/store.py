@@ -157,7 +157,9 @@ class PostgresStore(PostgresTaskQueue, Store):
                     if (size := size + (length or 0)) > PAGE_BYTES:
                         break
                 span = f"{later} AND ({key}) <= ({_places(last, len(after))}) AND {condition}"
-                page = await self._query(f"SELECT {key}, {column} FROM {source} WHERE {span}", *after, *last, size=size)
+                page = await self._query(
+                    f"SELECT {key}, {column} FROM {source} WHERE {span}", *after, *last, size=size
+                )
                 # A value that was written meanwhile stays.
                 update = f"UPDATE {source} SET {column} = $1 WHERE {column} = $2 AND ({key}) = ({_places(last, 2)})"
                 for *row, old in page:

@@ -52,7 +52,9 @@ class PostgresTaskQueue(Functions, TaskQueue):
         parked: ParkedLimits | None = None,
     ) -> Task:
         batch = self._batch(self._call_with_jobs, "create_tasks", per_owner, total, *(parked or (None, None)))
-        given = {name: getattr(task, name) for name in ("id", "owner", "tool", "request", "message", "detail")}
+        given = {
+            name: getattr(task, name) for name in ("id", "owner", "tool", "request", "message", "detail")
+        }
         given |= {"expires_at": _time(task.expires_at), "keys": [*journal], "entries": [*journal.values()]}
         while (result := await batch.call(given)) == "exists":
             if existing := await self.get_task(task.id):
@@ -96,7 +98,11 @@ class PostgresTaskQueue(Functions, TaskQueue):
                 result = await self._batch(self._call_with_jobs, "update_tasks").call(values)
             if result is not None:
                 attempts, crashes, woken = result
-                return await self.get_task(task_id) if woken else replace(new, attempts=attempts, crashes=crashes)
+                return (
+                    await self.get_task(task_id)
+                    if woken
+                    else replace(new, attempts=attempts, crashes=crashes)
+                )
         return None
 
     async def _call_for_progress(self, function: str, calls: str) -> Any:
@@ -129,7 +135,9 @@ class PostgresTaskQueue(Functions, TaskQueue):
         async def claim(connection: Connection) -> Any:
             wanted = limit
             if capped or skip:
-                first = await self._call_on(connection, "prepare_claim", found, json.dumps(capped), skip, limit)
+                first = await self._call_on(
+                    connection, "prepare_claim", found, json.dumps(capped), skip, limit
+                )
                 if skip:
                     if not (wanted := len(first)):
                         return []
@@ -137,7 +145,9 @@ class PostgresTaskQueue(Functions, TaskQueue):
             if not (ids := await self._jobs.dequeue(connection, found, capped, wanted, stale)):
                 return []
             options = seconds, skip, found, len(ids) == limit, CLAIM_REPLY_BYTES, CLAIM_BYTES
-            return await self._jobs.apply(connection, await self._call_on(connection, "lease_tasks", ids, *options))
+            return await self._jobs.apply(
+                connection, await self._call_on(connection, "lease_tasks", ids, *options)
+            )
 
         granted = await self._database.use(claim, transaction=True)
         claims = [Claim(_task(f), Lease(f[0], token), journal) for f, token, journal in granted if len(f) > 2]

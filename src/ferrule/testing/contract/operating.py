@@ -134,7 +134,9 @@ class Operating(Version2):
         filters: list[dict[str, Any]] = [{}, {"owners": ["ann"]}, {"tool": "export", "status": "working"}]
         for each in filters:
             assert await listed(store, since=middle.created_at, **each) == [late, middle]
-            assert await listed(store, since=middle.created_at, before=(late.created_at, ""), **each) == [middle]
+            assert await listed(store, since=middle.created_at, before=(late.created_at, ""), **each) == [
+                middle
+            ]
 
     async def test_tasks_of_a_tool_that_is_gone_are_found(self, store: Store) -> None:
         for task_id, tool in [
