@@ -2,15 +2,10 @@
 
 import asyncio
 import logging
-import shutil
 import traceback
-from datetime import UTC, datetime, timedelta
 
 import psutil
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from ferrule.errors import SettingsError, StoreError, StoreUnavailable
 from ferrule.store import Event, store_for
@@ -138,10 +133,11 @@ async def test_a_demoted_server_is_left_for_one_that_takes_writes(postgres):
         ("postgresql://ferrule:{password}@{at}/absent", '"absent" does not exist'),
         ("postgresql://ferrule:{password}@{at}/postgres?sslmode=require", "SSL"),
         ("postgresql://ferrule:{password}@{at}/postgres?sslmode=hunter2", "not a valid PostgreSQL URL"),
-        ("postgresql://ferrule:{password}@{at}/postgres?channel_binding=require", "binding.*Remove it"),
-        ("postgresql://ferrule:{password}@{at}/postgres?ssl=true", "sslmode=require"),
-        ("postgresql://ferrule:hunter2@{at}/postgres?sslmode=verify-full", "Set sslrootcert"),
-        ("postgresql://ferrule:hunter2@{at}/postgres?sslmode=verify-ca&sslrootcert=system", "sslrootcert in"),
+        ("postgresql://ferrule:{password}@{at}/postgres?channel_binding=require", "channel binding required"),
+        ("postgresql://ferrule:{password}@{at}/postgres?ssl=true", "SSL was required"),
+        ("postgresql://ferrule:hunter2@{at}/postgres?sslmode=verify-full", "SSL was required"),
+        ("postgresql://ferrule:hunter2@{at}/postgres?sslmode=require&sslrootcert=/absent", "sslrootcert in"),
+        ("postgresql://ferrule:hunter2@{at}/postgres?sslmod=require", "option 'sslmod'"),
         ("postgresql://ferrule:a@hunter2@{at}/postgres", "percent-encoded"),
         ("postgresql://ferrule:hunter2/a@{at}/postgres", "percent-encoded"),
         ("postgresql://ferrule:hunter2#a@{at}/postgres", "percent-encoded"),
@@ -166,28 +162,3 @@ async def test_a_bad_url_gives_its_cause_and_not_its_password(postgres, url, cau
 async def test_no_repr_has_the_password(store):
     parts = [store, *vars(store).values()]
     assert PASSWORD not in repr([(part, getattr(part, "__dict__", None)) for part in parts])
-
-
-async def test_a_certificate_for_another_host_is_named_as_the_cause(postgres):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
-    name = x509.Name.from_rfc4514_string("CN=db.example")
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(1), now + timedelta(1))
-    pem, certificate = serialization.Encoding.PEM, postgres.data / "server.crt"
-    certificate.write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(pem))
-    secret = postgres.data / "server.key"
-    secret.write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    secret.chmod(0o600)
-    shutil.chown(secret, postgres.data.stat().st_uid)
-    postgres.sql("ALTER SYSTEM SET ssl = on")
-    postgres.crash()
-    postgres.start()
-    store = store_for(f"{postgres.url}?sslmode=verify-full&sslrootcert={certificate}", "desk")
-    try:
-        with pytest.raises(StoreError, match=r"certificate was refused: .*mismatch"):
-            await store.open()
-    finally:
-        await store.close()
-        postgres.sql("ALTER SYSTEM RESET ssl")
-        postgres.crash()

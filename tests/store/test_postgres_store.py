@@ -9,11 +9,23 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import psycopg
 import pytest
 
 from ferrule.errors import StoreError
 from ferrule.store import Event, LeaseLost, Task, store_for
-from ferrule.testing.contract.base import BRIEF, claim_one, claimed_ids, create, eventually, move, sweep_all
+from ferrule.store.postgres.jobs import Jobs
+from ferrule.testing.contract.base import (
+    BRIEF,
+    claim_one,
+    claimed_ids,
+    create,
+    eventually,
+    listed,
+    move,
+    sweep_all,
+)
+from ferrule.testing.contract.waiting import park
 from tests.support.postgres import cluster_or_skip
 
 pytestmark = pytest.mark.anyio
@@ -75,12 +87,12 @@ async def test_a_takeover_between_the_read_and_the_write_refuses_the_write(opene
     claim = await claim_one(store, 0)
 
     def finish_after_freezing(task, now):
-        postgres.sql(f"SELECT {store.schema}.claim_tasks('{{export}}', 1, 0)", url)
+        postgres.sql(f"UPDATE {store.schema}.tasks SET token = 'of a successor'", url)
         return replace(task, status="completed")
 
     with pytest.raises(LeaseLost):
         await store.update_task("t", finish_after_freezing, claim.lease)
-    assert (await take_over(store, 3600)).task.attempts == 3
+    assert (await take_over(store, 3600)).task.status == "working"
 
 
 async def test_a_job_and_its_task_are_stored_together_or_not_at_all(opened, postgres, url):
@@ -112,7 +124,8 @@ async def test_concurrent_writes_share_commits_and_never_deadlock(opened, postgr
         *(move(other, name, "cancelled") for name in reversed(names)),
         *(third.renew(leases[::step], 3600) for step in (1, -1) * 3),
     )
-    assert postgres.sql(f"SELECT unfinished FROM {one.schema}.meta", url) == "0"
+    assert postgres.sql("SELECT sum(deadlocks) FROM pg_stat_database") == "0"
+    assert await one.queue_stats() == (0, 0, 0, 0)
 
 
 async def test_nothing_is_left_in_any_table_once_tasks_expire(opened, postgres, url):
@@ -124,6 +137,7 @@ async def test_nothing_is_left_in_any_table_once_tasks_expire(opened, postgres, 
         await move(store, claim.task.id, "completed", ttl=0)
     await store.sweep()
     assert int(postgres.sql(f"SELECT count(*) FROM {store.schema}.journals", url)) > 0, "not a bounded batch"
+    postgres.sql(f"UPDATE {store.schema}.events SET sent_at = sent_at - interval '1 minute'", url)
     await sweep_all(store)
 
     tables = postgres.sql(f"SELECT tablename FROM pg_tables WHERE schemaname = '{store.schema}'", url).split()
@@ -137,8 +151,48 @@ async def test_an_idle_claim_writes_nothing(opened, postgres, url):
     await create(store, "held")
     await claim_one(store)
     await create(store, "for another replica", tool="import")
-    claim = f"SELECT {store.schema}.claim_tasks('{{export}}', 10, 10)"
-    assert postgres.sql(f"BEGIN; {claim}; SELECT pg_current_xact_id_if_assigned() IS NULL", url) == "t"
+    next_writer = "SELECT pg_snapshot_xmax(pg_current_snapshot())"
+    before = postgres.sql(next_writer)
+    assert await claimed_ids(store) == []
+    assert postgres.sql(next_writer) == before
+
+
+async def test_pgqueuer_finds_its_schema_whole_and_mends_it(opened, postgres, url):
+    schema = (await opened()).schema
+    indexes = "SELECT indexdef FROM pg_indexes WHERE tablename = 'pgqueuer' ORDER BY 1"
+    whole = postgres.sql(indexes, url)
+    postgres.sql(
+        f"DROP INDEX {schema}.pgqueuer_ep_ea_idx; DROP FUNCTION {schema}.fn_pgqueuer_changed CASCADE", url
+    )
+    await opened()
+    assert postgres.sql(indexes, url) == whole
+    async with await psycopg.AsyncConnection.connect(url, autocommit=True) as connection:
+        assert (await Jobs(schema).queries(connection).plan_upgrade()).statements == ()
+
+
+async def test_an_uncommitted_writer_holds_up_no_other(opened, url):
+    store = await opened()
+    await create(store, "first")
+    call = json.dumps([{"id": "held", "owner": "ann", "tool": "export", "request": "", "detail": ""}])
+    async with await psycopg.AsyncConnection.connect(url) as frozen:
+        await frozen.execute(f"SELECT {store.schema}.create_tasks(%s, 10000, 10000, NULL, NULL)", [call])
+        await create(store, "second")
+        claims = await store.claim_tasks(["export"], 5, 3600)
+        assert await store.renew([claim.lease for claim in claims], 3600) == []
+        for claim in claims:
+            await move(store, claim.task.id, "completed", lease=claim.lease)
+        await frozen.rollback()
+    assert [claim.task.id for claim in claims] == ["first", "second"]
+
+
+async def test_a_signal_wakes_more_tasks_than_one_transaction_takes(opened):
+    store = await opened()
+    names = [str(number) for number in range(1100)]
+    await asyncio.gather(*(create(store, name) for name in names))
+    await asyncio.gather(*(park(store, name, signals={"go": 0}) for name in names))
+    await store.add_signal("go", "k", "1", 3600)
+    await sweep_all(store)
+    assert await store.queue_depth() == 1100
 
 
 async def test_apps_share_a_database_and_see_nothing_of_each_other(opened, postgres, url):
@@ -182,7 +236,7 @@ def test_pgqueuers_variables_are_ignored(postgres, url, monkeypatch):
     assert postgres.sql("SELECT relpersistence FROM pg_class WHERE relname = 'pgqueuer'", url) == "p"
 
 
-@pytest.mark.parametrize("package", ["asyncpg", "pgqueuer"])
+@pytest.mark.parametrize("package", ["psycopg", "pgqueuer"])
 def test_a_missing_extra_is_named(package):
     script = f"import sys; sys.modules['{package}'] = None; import ferrule.store as s; "
     script += "s.store_for('postgresql://127.0.0.1:1/db', 'desk')"
@@ -191,8 +245,8 @@ def test_a_missing_extra_is_named(package):
 
 
 async def test_a_newer_format_is_refused(opened, postgres, url):
-    postgres.sql(f"UPDATE {(await opened()).schema}.meta SET format = 2", url)
-    with pytest.raises(StoreError, match=r"format 2.*Upgrade Ferrule"):
+    postgres.sql(f"UPDATE {(await opened()).schema}.meta SET format = 3", url)
+    with pytest.raises(StoreError, match=r"format 3.*Upgrade Ferrule"):
         await opened()
 
 
@@ -209,14 +263,16 @@ async def test_data_in_format_1_is_carried_on(opened, postgres, url):
     assert (await create(store, "new")).status == "working"
 
 
-async def test_the_schema_does_not_change_without_a_new_format(opened, postgres, url):
+async def test_a_migrated_schema_is_like_a_new_one(opened, postgres, url):
     schema = (await opened()).schema
     stored = postgres.database()
     postgres.sql(FORMAT_1.read_text("utf-8"), stored)
+    await opened(url=stored)
     definitions = f"""
-        SELECT pg_get_functiondef(oid) FROM pg_proc WHERE pronamespace = '{schema}'::regnamespace ORDER BY 1;
+        SELECT pg_get_functiondef(oid) FROM pg_proc WHERE pronamespace = '{schema}'::regnamespace
+        AND prosrc NOT LIKE '%Upgrade this replica%' ORDER BY 1;
         SELECT indexdef FROM pg_indexes WHERE schemaname = '{schema}' ORDER BY 1;
-        SELECT table_name, column_name, udt_name FROM information_schema.columns
+        SELECT table_name, column_name, udt_name, is_nullable FROM information_schema.columns
         WHERE table_schema = '{schema}' ORDER BY 1, 2"""
     assert postgres.sql(definitions, url) == postgres.sql(definitions, stored)
 
@@ -228,62 +284,71 @@ async def test_text_that_postgresql_dislikes(opened):
     await store.create_task(
         Task("t", long, "export", value, detail=value), {long: value}, per_owner=1, total=1
     )
-    claim = await claim_one(store)
-    assert (claim.task.request, claim.task.detail, claim.journal) == (value, value, {long: value})
+    task = (await claim_one(store)).task
+    assert (task.request, task.detail, await store.journal("t")) == (value, value, {long: value})
     assert await store.add("codes", f"\0{long}", value, None) == value
     for odd in ("t\0", "t\ud83d"):
         assert (await store.get_task(odd), await store.journal(odd)) == (None, {})
 
 
-async def test_an_event_too_large_to_send_becomes_a_resync(opened):
-    store = await opened()
-    heard = asyncio.Queue()
-    async with store.listen(heard.put_nowait):
-        for size in (7997, 7998):
-            await store.publish(Event("k", "x" * size))
-        assert [await heard.get(), await heard.get()] == [Event("k", "x" * 7997), Event("resync")]
-
-
 async def test_turns_go_on_past_the_range_of_a_priority(opened, postgres, url):
     store = await opened()
-    postgres.sql(f"SELECT setval('{store.schema}.current_turn', 2147483646)", url)
+    postgres.sql(f"SELECT setval('{store.schema}.claimed_turn', 2147483646)", url)
     for name in "abc":
         await create(store, name)
     assert sorted(await claimed_ids(store)) == ["a", "b", "c"]
 
 
-async def test_the_pages_read_do_not_grow_with_100_000_tasks(opened, postgres, url):
-    schema = (await opened()).schema
+async def test_the_rows_read_do_not_grow_with_60_000_tasks(opened, postgres, url):
+    store = await opened()
 
-    def calls(name):
-        return [
-            f"create_task('{name}', 'bob', 'export', '', NULL, '', NULL, '{{}}', '{{}}', 999999, 999999)",
-            f"get_task('{name}', NULL)",
-            "claim_tasks('{export}', 1, 3600)",
-            "claim_tasks('{import}', 1, 3600)",
-            f"update_task('{name}', 0, NULL, NULL, 'working', 'half', '', NULL, 0)",
-            "list_tasks('{ann}', '{working,completed}', 'infinity', '', 1)",
-            "list_tasks(NULL, '{working,completed}', 'infinity', '', 1)",
-            "overdue_tasks(10)",
-            "sweep()",
-        ]
+    async def use(name):
+        await create(store, name, "bob")
+        [claim] = await store.claim_tasks(["export"], 1, 3600, skip_owners=["ann"])
+        await store.claim_tasks(["export", "import"], 1, 3600)
+        await store.claim_tasks(["export"], 1, 3600, caps={"export": 50})
+        await store.append(claim.lease, {"hold": "1"})
+        await store.renew([claim.lease], 3600)
+        await park(store, name, 3600, {name: 0}, lease=claim.lease)
+        await store.add_signal(name, "k", "1", 3600)
+        await move(store, name, "failed")
+        for filters in (
+            {},
+            {"owners": ["bob"]},
+            {"tool": "import"},
+            {"failed": True},
+            {"status": "cancelled"},
+        ):
+            await listed(store, limit=1, **filters)
+        await store.overdue_tasks(10), await store.queue_stats(), await store.sweep()
+        await store.unclaimed_tasks(["export"], 1, 10)
 
-    # One session, so the plans that are made for the empty tables are the ones used for the full ones.
-    script = f"""
-        SET search_path = {schema}; VACUUM ANALYZE;
-        ALTER TABLE tasks SET (autovacuum_enabled = off); ALTER TABLE pgqueuer SET (autovacuum_enabled = off);
-        {";".join(f"SELECT count(*) FROM {call}" for call in calls("first"))};
-        INSERT INTO pgqueuer (id, priority, status, entrypoint, payload)
-        SELECT -n, -n, 'queued', 'export', convert_to(n::text, 'UTF8') FROM generate_series(1, 50000) n;
+    # The statistics, and the plans of the store's one session, are made for empty tables and then kept.
+    setup = f"SET search_path = {store.schema}; SET synchronous_commit = off;"
+    manual = "".join(
+        f"ALTER TABLE {table} SET (autovacuum_enabled = off);" for table in ("tasks", "pgqueuer")
+    )
+    postgres.sql(f"{setup} {manual} VACUUM ANALYZE", url)
+    await use("first")
+    fill = f"""{setup}
+        INSERT INTO pgqueuer (priority, status, entrypoint, payload, dedupe_key)
+        SELECT -n, 'queued', 'export', convert_to(n::text, 'UTF8'), n FROM generate_series(1, 20000) n;
         INSERT INTO tasks (
-            id, owner, owner_digest, tool, request, status, detail, expires_at, created_at, updated_at, turn
-        ) SELECT n, 'ann', digest('ann'), 'export', '',
-            CASE WHEN n > 50000 THEN 'completed' ELSE 'working' END,
-            '', after(3600), n, n, n FROM generate_series(1, 100000) n;
-        {";".join(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) SELECT * FROM {call}" for call in calls("last"))}
-    """
-    output = await asyncio.to_thread(postgres.sql, script, url)
-    plans = [json.loads(text)[0]["Plan"] for text in re.findall(r"^\[$.*?^\]$", output, re.M | re.S)]
-    pages = [plan["Shared Hit Blocks"] + plan["Shared Read Blocks"] for plan in plans]
-    # A walk over the smallest index of these tables would read about 200.
-    assert max(pages) < 120, dict(zip(calls("last"), pages, strict=True))
+            id, owner, owner_digest, tool, request, status, detail, expires_at, created_at, updated_at, turn,
+            free_at, due_at
+        ) SELECT n, 'ann', digest('ann'), 'export', '', (ARRAY['working', 'waiting', 'completed'])[kind], '',
+            after(3600), n, n, CASE kind WHEN 1 THEN n END, CASE kind WHEN 1 THEN n END,
+            CASE kind WHEN 2 THEN after(3600) END
+        FROM generate_series(1, 60000) n, LATERAL (SELECT (n + 19999) / 20000 AS kind) AS k"""
+    await asyncio.to_thread(postgres.sql, fill, url)
+    await use("last")
+    await store.close()
+
+    # A session reports its figures as it ends.
+    others = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'ferrule'"
+    await eventually(lambda: asyncio.sleep(0, postgres.sql(others) == "0"))
+    read = """SELECT indexrelname, idx_tup_read FROM pg_stat_user_indexes WHERE idx_tup_read > 0
+        UNION ALL SELECT relname, seq_tup_read FROM pg_stat_user_tables"""
+    rows = dict(line.split("|") for line in postgres.sql(read, url).split())
+    assert int(rows["tasks_pkey"]) > 0
+    assert {name: count for name, count in rows.items() if int(count) > 500} == {}

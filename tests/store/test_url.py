@@ -96,7 +96,7 @@ def test_postgres_without_its_extra_says_what_to_install():
     code = """
 import sys
 from ferrule.store import store_for
-sys.modules["asyncpg"] = None
+sys.modules["psycopg"] = None
 store_for("postgres://localhost/db", "desk")
 """
     ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

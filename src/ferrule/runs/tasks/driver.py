@@ -19,12 +19,13 @@ from ferrule.runs.leases import HeldLease
 from ferrule.runs.outcomes import Cancel, Completed, Crash, Failed, HandOver, Outcome, Stop, Suspended
 from ferrule.runs.tasks.record import StoredCall, TaskDetail, load_call
 from ferrule.runs.tasks.service import TaskService
-from ferrule.store import FINISHED, Claim, LeaseLost, Task, Unsupported
+from ferrule.store import FINISHED, Claim, LeaseLost, Task, Unreadable, Unsupported
 
 logger = logging.getLogger("ferrule.tasks")
 
 _PROGRESS_SECONDS = 0.25
 _POLL_AGAIN_SECONDS = 1
+_JOURNAL_READS = 3
 
 Change = Callable[[Task, float], Task | None]
 
@@ -44,9 +45,15 @@ class TaskDriver:
         stored, detail = load_call(claim.task.request), TaskDetail.of(claim.task)
         self._reached = detail.progress.done if detail.progress else 0
         run = Run(
-            stored.run_id, step_entries(claim.journal), detail.questions, held, stored.origin, stored.format
+            stored.run_id,
+            step_entries(claim.journal or {}),
+            detail.questions,
+            held,
+            stored.origin,
+            stored.format,
         )
         run.retries = detail.retries
+        self._journal_unread = claim.journal is None
         self._attempt = Attempt(run)
         requester = _StoredRequester(stored, self._progress)
         self._call = Call(
@@ -58,6 +65,11 @@ class TaskDriver:
     async def run(self) -> None:
         """Return once the task is parked, ended, or free for another worker. `task` then shows which."""
         try:
+            if self._journal_unread and not await self._read_journal():
+                return
+        except Stop:
+            return
+        try:
             outcome = await self._executor.execute(self._call, self._attempt)
         finally:
             if self._reporting is not None:
@@ -68,6 +80,22 @@ class TaskDriver:
         elif not isinstance(self._attempt.stop, Crash | Cancel):
             await self._attempt.drain()
             await self.held.release()
+
+    async def _read_journal(self) -> bool:
+        """Read a journal that was too large to come with the claim, or else fail this task alone."""
+        for _ in range(_JOURNAL_READS):
+            try:
+                self._attempt.run.journal.update(step_entries(await self.held.store.journal(self.task.id)))
+                return True
+            except Unreadable:
+                raise  # A process that has the key may take it over.
+            except StoreError as error:
+                logger.warning("The task's recorded steps were not read: %s", error)
+                # An outage of the whole store is waited out, and is not the task's fault.
+                await self.held.write(self.held.store.ping)
+        failure = {"code": INTERNAL_ERROR, "message": "The task's recorded steps could not be read."}
+        await self._store(lambda task, now: self._lifecycle.fail(task, now, failure))
+        return False
 
     def interrupt(self) -> None:
         """Stop the handler and its steps now, and let their clean-up run."""

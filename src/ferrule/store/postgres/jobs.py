@@ -58,7 +58,7 @@ class Jobs:
         result, ended, queued = reply
         if ended:
             await self.queries(connection).log_jobs(
-                [(Job.model_construct(id=job), "successful", None) for job in ended]  # type: ignore[call-arg]
+                [(Job.model_construct(id=job), "successful", None) for job in ended]
             )
         if queued:
             ids, tools, turns, delays = map(list, zip(*queued, strict=True))

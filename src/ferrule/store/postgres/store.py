@@ -35,7 +35,7 @@ class PostgresStore(PostgresTaskQueue, Store):
 
     def __init__(self, url: str, app_name: str) -> None:
         super().__init__(url, app_name)
-        self._twin = lambda: PostgresStore(url, app_name)
+        self._twin: Callable[[], PostgresStore] = lambda: PostgresStore(url, app_name)
 
     async def open(self) -> None:
         self._database.open()
@@ -83,10 +83,10 @@ class PostgresStore(PostgresTaskQueue, Store):
     async def list_records(self, space: str, after: str, limit: int) -> list[tuple[str, str]]:
         query = (
             f"SELECT key_digest, value FROM {self.schema}.records WHERE space = $1 AND key_digest > $2"
-            f" AND expires_at > {self.schema}.epoch() ORDER BY key_digest LIMIT $3"
+            f" AND expires_at > {self.schema}.clock() ORDER BY key_digest LIMIT $3"
         )
         rows = await self._query(query, space, bytes.fromhex(after), limit)
-        return [(row["key_digest"].hex(), row["value"]) for row in rows]
+        return [(key.hex(), value) for key, value in rows]
 
     async def lock_run(self, run_id: str, seconds: float, ttl: float) -> Lease | None:
         token = await self._call("lease_run", run_id, seconds, ttl)
@@ -144,28 +144,35 @@ class PostgresStore(PostgresTaskQueue, Store):
             self._listeners.discard(listener)
 
     async def rewrite_values(self, rewrite: Rewrite) -> None:
-        for table, key, column, condition in _VALUES:
-            source = f"{self.schema}.{table}"
-            after: tuple[Any, ...] = ()
-            while True:
-                later = f"({key}) > ({_places(after)})" if after else "true"
-                listing = f"SELECT {key}, octet_length({column}) FROM {source} WHERE {later} ORDER BY {key}"
-                if not (rows := await self._query(f"{listing} LIMIT 200", *after)):
-                    break
-                size = 0
-                for *last, length in rows:
-                    if (size := size + (length or 0)) > PAGE_BYTES:
-                        break
-                span = f"{later} AND ({key}) <= ({_places(last, len(after))}) AND {condition}"
-                page = await self._query(
-                    f"SELECT {key}, {column} FROM {source} WHERE {span}", *after, *last, size=size
-                )
-                # A value that was written meanwhile stays.
-                update = f"UPDATE {source} SET {column} = $1 WHERE {column} = $2 AND ({key}) = ({_places(last, 2)})"
-                for *row, old in page:
-                    if (new := rewrite(row[0], old)) is not None:
-                        await self._query(update, new, old, *row, size=len(old) + len(new))
-                after = tuple(last)
+        for place in _VALUES:
+            after: list[Any] | None = []
+            while after is not None:
+                after = await self._rewrite_some(rewrite, *place, after)
+
+    async def _rewrite_some(
+        self, rewrite: Rewrite, table: str, key: str, column: str, condition: str, after: list[Any]
+    ) -> list[Any] | None:
+        """Rewrite a page of one column. Return the last key of it, or None if there was none."""
+        table = f"{self.schema}.{table}"
+        later = f"({key}) > ({_places(after)})" if after else "true"
+        listing = f"SELECT {key}, octet_length({column}) FROM {table} WHERE {later} ORDER BY {key} LIMIT 200"
+        last, size = None, 0
+        for *row, length in await self._query(listing, *after):
+            last, size = row, size + (length or 0)
+            if size > PAGE_BYTES:
+                break
+        if last is None:
+            return None
+        span = f"{later} AND ({key}) <= ({_places(last, len(after))}) AND {condition}"
+        page = await self._query(
+            f"SELECT {key}, {column} FROM {table} WHERE {span}", *after, *last, size=size
+        )
+        # A value that was written meanwhile stays.
+        update = f"UPDATE {table} SET {column} = $1 WHERE {column} = $2 AND ({key}) = ({_places(last, 2)})"
+        for *row, old in page:
+            if (new := rewrite(row[0], old)) is not None:
+                await self._query(update, new, old, *row, size=len(old) + len(new))
+        return last
 
     async def _query(self, query: str, *arguments: object, size: int = 0) -> list[tuple[Any, ...]]:
         async def run(connection: Connection) -> list[tuple[Any, ...]]:

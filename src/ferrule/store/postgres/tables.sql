@@ -61,10 +61,13 @@ CREATE TABLE IF NOT EXISTS tasks (
 );
 -- For lists. "POSIX" sorts like "C", and a query must name it to use the index. Otherwise the planner, to
 -- which all indexes of a small table look alike, would read through one of these to find an id.
+-- For the same reason, a condition that is always true keeps an index for queries that name its first column.
 CREATE INDEX tasks_by_status ON tasks (status COLLATE "POSIX", created_at, id COLLATE "POSIX");
-CREATE INDEX tasks_by_owner ON tasks (owner_digest, status COLLATE "POSIX", created_at, id COLLATE "POSIX");
+CREATE INDEX tasks_by_owner ON tasks (owner_digest, status COLLATE "POSIX", created_at, id COLLATE "POSIX")
+WHERE owner_digest IS NOT NULL;
 CREATE INDEX tasks_by_tool
-ON tasks (tool COLLATE "POSIX", status COLLATE "POSIX", created_at, id COLLATE "POSIX");
+ON tasks (tool COLLATE "POSIX", status COLLATE "POSIX", created_at, id COLLATE "POSIX")
+WHERE tool COLLATE "POSIX" IS NOT NULL;
 CREATE INDEX tasks_failed ON tasks (status COLLATE "POSIX", created_at, id COLLATE "POSIX", expires_at)
 WHERE status = 'failed' OR errored;
 CREATE INDEX tasks_asking ON tasks (expires_at) WHERE status = 'input_required';
