@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from chaos.fleet import find_nginx
-from chaos.run import FULL, SHORT, run
+from chaos.run import FULL, LONG, SHORT, run
 from tests.support.postgres import NoPostgres, binaries
 
 STORES = ["sqlite", "postgres"]
@@ -20,6 +20,7 @@ def main():
     parser.add_argument("--store", choices=STORES, help="run on this store only (default: both)")
     parser.add_argument("--seed", type=int, default=1, help="fixes the orders and the faults (default: 1)")
     parser.add_argument("--short", action="store_true", help=f"{SHORT.orders} orders, not {FULL.orders}")
+    parser.add_argument("--long", action="store_true", help="100,000 tasks and 1,000 faults, for hours")
     parser.add_argument("--no-lease-check", action="store_true", help="show that the run can fail")
     options = parser.parse_args()
     stores = [options.store] if options.store else STORES
@@ -33,7 +34,7 @@ def main():
 
     # Unwind, so that no replica, balancer or database outlives the run.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
-    size = SHORT if options.short else FULL
+    size = SHORT if options.short else LONG if options.long else FULL
     failed = False
     for store in stores:
         folder = Path(tempfile.mkdtemp(prefix=f"ferrule-chaos-{store}-"))

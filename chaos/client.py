@@ -50,6 +50,7 @@ class Order:
             self.problem = f"{broken} ({self.id})"
         finally:
             self._wire.http.close()
+            self._wire = None
 
     def _pause(self):
         if time.monotonic() > self._deadline:

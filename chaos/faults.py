@@ -8,9 +8,10 @@ from chaos.ledger import Entry
 
 
 class Faults:
-    def __init__(self, fleet, postgres, ledger, dice):
+    def __init__(self, fleet, postgres, standby, ledger, dice):
         self._fleet = fleet
         self._postgres = postgres
+        self._standby = standby
         self._ledger = ledger
         self._dice = dice
         self.problems = []
@@ -20,6 +21,8 @@ class Faults:
         """A shuffled list of (description, function)."""
         plan = [[("kill", self.kill)]] * kills + [[("freeze", self.freeze)]] * freezes
         plan.append([("database crash", self.crash)])
+        if self._standby:
+            plan.append([("failover", self.fail_over)])
         plan.append(
             [(f"rolling restart {n + 1}/{REPLICAS}", lambda n=n: self.restart(n)) for n in range(REPLICAS)]
         )
@@ -60,6 +63,14 @@ class Faults:
                 replica.popen.kill()
             self._fleet.kill(range(REPLICAS))
             self._fleet.start(range(REPLICAS))
+
+    def fail_over(self):
+        """The primary dies for good, and its synchronous standby takes over."""
+        self._busy_replica()
+        self._postgres.crash()
+        time.sleep(LEASE_SECONDS * self._dice.uniform(0.5, 1.5))
+        self._standby.promote()
+        self._postgres = self._standby
 
     def _busy_replica(self):
         """Wait until some replicas have just begun a step of a task, and return one of them."""

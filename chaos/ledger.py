@@ -10,6 +10,7 @@ Each entry is one write in append mode, so the file's order is the order of even
 
 import json
 import os
+import sys
 from typing import NamedTuple
 
 
@@ -39,5 +40,10 @@ class Ledger:
             file.seek(self._offset)
             whole, newline, _ = file.read().rpartition(b"\n")
         self._offset += len(whole + newline)
-        self._entries += [Entry(*json.loads(line)) for line in whole.splitlines()]
+        self._entries += [_entry(*json.loads(line)) for line in whole.splitlines()]
         return self._entries
+
+
+def _entry(kind, pid, *texts):
+    """A long run has millions, with the same few words."""
+    return Entry(sys.intern(kind), pid, *map(sys.intern, texts))

@@ -25,6 +25,8 @@ class Size(NamedTuple):
 
 
 FULL = Size(orders=2000, kills=20, freezes=5)
+# Three orders in four are tasks. With the crash, the failover and three restarts, that is 1,000 faults.
+LONG = Size(orders=134_000, kills=895, freezes=100)
 SHORT = Size(orders=140, kills=1, freezes=2)
 
 
@@ -37,8 +39,13 @@ def run(store, size, seed, folder, *, lease_check):
     began = time.monotonic()
     with contextlib.ExitStack() as stack:
         postgres = stack.enter_context(cluster()) if store == "postgres" else None
-        url = postgres.url if postgres else f"sqlite:///{folder / 'store.db'}"
+        standby = postgres and stack.enter_context(postgres.standby())
+        url = f"sqlite:///{folder / 'store.db'}"
+        if postgres:
+            url = postgres.url_at(f"{postgres.port},127.0.0.1:{standby.port}")
         environment = {
+            # The audit at the end repeats the first confirmations.
+            "MCP_REQUEST_STATE_TTL_SECONDS": "86400",
             "CHAOS_LEDGER": str(ledger.path),
             "MCP_STORE_URL": url if lease_check else "",
             "CHAOS_UNFENCED_STORE_URL": "" if lease_check else url,
@@ -47,24 +54,25 @@ def run(store, size, seed, folder, *, lease_check):
         fleet = stack.enter_context(Fleet(folder, environment).running())
         stack.callback(stop.set)
 
-        faults = Faults(fleet, postgres, ledger, dice)
+        faults = Faults(fleet, postgres, standby, ledger, dice)
         plan = faults.plan(size.kills, size.freezes)
         placed = []
         for number, (name, strike) in enumerate(plan):
             wave = [clients.submit(order.place, fleet.url, stop) for order in orders[number :: len(plan)]]
-            placed += wave
+            # Only a future that may still raise is kept.
+            placed = [future for future in placed if not future.done() or future.exception()] + wave
             # Earlier orders are still under way, so many of them meet more than one fault.
             first = wave[len(wave) // 4]
             while not (first.running() or first.done()):
                 time.sleep(0.02)
             if stop.is_set():
                 break
-            print(f"{store}: {time.monotonic() - began:4.0f} s  {name}", flush=True)
+            print(f"{store}: {time.monotonic() - began:4.0f} s  {number + 1}/{len(plan)} {name}", flush=True)
             strike()
         for future in placed:
             future.result()
-        for future in [clients.submit(order.audit, fleet.url, stop) for order in orders]:
-            future.result()
+        for start in range(0, len(orders), 1000):
+            list(clients.map(lambda order: order.audit(fleet.url, stop), orders[start : start + 1000]))
 
     found = check(ledger.read(), {order.id: order.values for order in orders if order.values})
     problems = [*found.problems, *faults.problems, *(order.problem for order in orders if order.problem)]
@@ -74,6 +82,7 @@ def run(store, size, seed, folder, *, lease_check):
     figures = {
         "tasks": tools["ship"] + tools["approve"],
         "confirmed calls": tools["refund"],
+        "faults": len(plan),
         "faults that found no step running": faults.missed,
         "steps recorded": found.steps,
         "steps cut off and repeated": found.cut_off,

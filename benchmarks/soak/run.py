@@ -99,10 +99,18 @@ class Soak:
             rows = sum(
                 db.execute(f'SELECT count(*) FROM "{name}"').fetchone()[0] for (name,) in tables.fetchall()
             )
+            [(events,)] = db.execute("SELECT count(*) FROM events")
+            [(used,)] = db.execute(
+                "SELECT (page_count - freelist_count) * page_size"
+                " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+            )
         return {
             "memory, MB": self.server.memory / 1e6,
             "descriptors": psutil.Process(self.server.pid).num_fds(),
             "store, rows": rows,
+            "events": events,
+            "pages in use, MB": used / 1e6,
+            "write-ahead log, MB": path.with_name("soak.db-wal").stat().st_size / 1e6,
             "store, MB": sum(file.stat().st_size for file in path.parent.glob("soak.db*")) / 1e6,
         }
 

@@ -1,6 +1,6 @@
 """Each suite takes a `Plan` and returns a `Table`."""
 
-from benchmarks.suites import calls, startup, streams, tasks
+from benchmarks.suites import calls, fleet, startup, streams, tasks
 
 SUITES = {
     "calls": calls.modern,
@@ -9,6 +9,7 @@ SUITES = {
     "confirm": calls.confirmation,
     "workers": calls.workers,
     "tasks": tasks.throughput,
+    "fleet": fleet.scaling,
     "stored": tasks.stored,
     "idle": tasks.idle,
     "streams": streams.listen,

@@ -30,7 +30,7 @@ def _backed(plan):
     with contextlib.ExitStack() as stack:
         start = stack.enter_context
         postgres = start(cluster())
-        postmaster = int((postgres.data / "postmaster.pid").read_text().split()[0])
+        postmaster = postgres.pid
         running = {
             SQLITE: (start(servers.ferrule(FEATURES)), None),
             POSTGRES: (start(servers.ferrule({**FEATURES, "MCP_STORE_URL": postgres.url})), postmaster),
@@ -156,7 +156,7 @@ def stored(plan):
     few, measures = plan.stored // 100, {}
     with contextlib.ExitStack() as stack:
         postgres, folder = stack.enter_context(cluster()), stack.enter_context(servers.scratch())
-        postmaster = int((postgres.data / "postmaster.pid").read_text().split()[0])
+        postmaster = postgres.pid
         for size in (few, plan.stored):
             urls = {"SQLite": f"sqlite:///{folder}/{size}.db", "PostgreSQL": postgres.database()}
             for name, url in urls.items():

@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import os
 import shutil
+import socket
 import subprocess
 import tempfile
 from pathlib import Path
@@ -15,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from tests.support.ports import steady_port
+from tests.support.wire import eventually
 
 PASSWORD = "correct-horse-battery"
 
@@ -50,6 +52,14 @@ class Cluster:
 
     def _url(self, database):
         return f"postgresql://ferrule:{PASSWORD}@127.0.0.1:{self.port}/{database}"
+
+    def url_at(self, port):
+        """The URL of something on another port that leads here."""
+        return self.url.replace(f":{self.port}/", f":{port}/")
+
+    @property
+    def pid(self):
+        return int((self.data / "postmaster.pid").read_text().split()[0])
 
     def _run(self, program, *args, script=None):
         done = subprocess.run(
@@ -88,7 +98,7 @@ class Cluster:
 
     def freeze(self):
         """Keep every connection open and answer nothing, like a machine that has dropped off the network."""
-        postmaster = psutil.Process(int((self.data / "postmaster.pid").read_text().split()[0]))
+        postmaster = psutil.Process(self.pid)
         postmaster.suspend()
         self._frozen = [postmaster, *postmaster.children()]
         for process in self._frozen:
@@ -105,6 +115,45 @@ class Cluster:
         options = ["--no-psqlrc", "--quiet", "--tuples-only", "--no-align", "--set=ON_ERROR_STOP=1"]
         return self._run("psql", *options, url or self.url, script=script).strip()
 
+    @contextlib.contextmanager
+    def standby(self):
+        """A second cluster that must have each commit before this one acknowledges it."""
+        with _new_cluster() as other:
+            other._run(
+                "pg_basebackup", "-d", self.url, "-D", other.data, "-R", "--checkpoint=fast", "--no-sync"
+            )
+            with open(other.data / "postgresql.conf", "a") as conf:
+                conf.write(f"port = {other.port}\n")
+            other.start()
+            self.sql(
+                "ALTER SYSTEM SET synchronous_standby_names = '*'; ALTER SYSTEM SET wal_keep_size = '1GB'"
+            )
+            self.sql("SELECT pg_reload_conf()")
+            eventually(lambda: self.sql("SELECT sync_state FROM pg_stat_replication") == "sync")
+            yield other
+
+    def promote(self):
+        self._run("pg_ctl", "promote", "--wait", "-D", self.data)
+
+    @contextlib.contextmanager
+    def pooler(self, program):
+        """The URL of a PgBouncer in transaction mode, with fewer server connections than a store opens."""
+        port = steady_port()
+        (self.folder / "users").write_text(f'"ferrule" "{PASSWORD}"\n')
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.port}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+            f"listen_port = {port}\nunix_socket_dir =\nauth_type = scram-sha-256\nauth_file = users\n"
+            "pool_mode = transaction\ndefault_pool_size = 4\nserver_round_robin = 1\n"
+        )
+        with subprocess.Popen(
+            [program, "--quiet", "pgbouncer.ini"], cwd=self.folder, **self._account
+        ) as process:
+            try:
+                eventually(lambda: process.poll() is not None or _listening(port))
+                yield self.url_at(port)
+            finally:
+                process.kill()
+
     def database(self):
         """The URL of a new, empty database."""
         name = f"db{next(self._databases)}"
@@ -112,18 +161,29 @@ class Cluster:
         return self._url(name)
 
 
+def _listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextlib.contextmanager
-def cluster():
-    """A running cluster with the server's default settings, so every commit waits for the disk."""
+def _new_cluster():
     with tempfile.TemporaryDirectory(prefix="ferrule-postgres-") as folder:
         postgres = Cluster(Path(folder))
-        postgres.create()
         try:
-            postgres.start()
             yield postgres
         finally:
             if postgres.running:
                 postgres.crash()
+
+
+@contextlib.contextmanager
+def cluster():
+    """A running cluster with the server's default settings, so every commit waits for the disk."""
+    with _new_cluster() as postgres:
+        postgres.create()
+        postgres.start()
+        yield postgres
 
 
 def require():
