@@ -9,7 +9,7 @@ import threading
 
 @contextlib.contextmanager
 def slow_link(port, *, delay=0.0, bytes_per_second=math.inf):
-    """Yield a port that leads to `port`. Replies come `delay` late, and all connections share the bandwidth."""
+    """Yield a port that leads to `port`. Replies come `delay` late, and share the bandwidth."""
     loop = asyncio.SelectorEventLoop()
     transports = set()
     busy_until = 0.0
