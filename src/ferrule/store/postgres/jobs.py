@@ -13,7 +13,6 @@ from typing import Any
 from pgqueuer import Job, JobId, PsycopgDriver, Queries
 from pgqueuer.adapters.persistence.qb import (
     DBSettings,
-    Durability,
     QueryBuilderEnvironment,
     QueryQueueBuilder,
     QuerySchedulerBuilder,
@@ -35,8 +34,8 @@ class Jobs:
 
     def __init__(self, schema: str) -> None:
         # The constructor would read PGQUEUER_* and bare names such as QUEUE_TABLE from the environment.
-        # "Balanced" keeps the queue durable, and only PgQueuer's log and statistics out of the WAL.
-        self._names = names = DBSettings.model_construct(db_schema=schema, durability=Durability.balanced)
+        # Its tables all stay in the WAL: PostgreSQL 15 can break an unlogged one's sequence in a failover.
+        self._names = names = DBSettings.model_construct(db_schema=schema)
         self._builders = (
             QueryBuilderEnvironment(names),
             QueryQueueBuilder(names),
