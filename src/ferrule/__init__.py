@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ferrule.caller import Caller
     from ferrule.catalog import Audio, Depends, File, Image, Link, Message, Module, Result, View
     from ferrule.errors import Declined, DefinitionError, NotFound, ToolError
+    from ferrule.runs.approvals import ApprovalRequest
     from ferrule.runs.context import Context, Next
     from ferrule.runs.retries import Step
     from ferrule.settings import Auth, SignIn
@@ -31,6 +32,7 @@ _HOMES = {
     "ferrule.app": ("App",),
     "ferrule.caller": ("Caller",),
     "ferrule.runs.context": ("Context", "Next"),
+    "ferrule.runs.approvals": ("ApprovalRequest",),
     "ferrule.runs.retries": ("Step",),
     "ferrule.catalog": ("Audio", "Depends", "File", "Image", "Link", "Message", "Module", "Result", "View"),
     "ferrule.errors": ("Declined", "DefinitionError", "NotFound", "ToolError"),
@@ -39,6 +41,7 @@ _HOMES = {
 
 __all__ = [
     "App",
+    "ApprovalRequest",
     "Audio",
     "Auth",
     "Caller",

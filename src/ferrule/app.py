@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from ferrule.catalog import Module
 from ferrule.errors import DefinitionError, SettingsError
+from ferrule.runs.approvals import ApprovalRequest
 from ferrule.runs.awaiting import Done, running_loop
 from ferrule.runs.signals import channel_of
 from ferrule.runs.tasks.waiting import add_waiting_tools
@@ -72,6 +73,7 @@ class App(Module):
             "icons": icons and list(icons),
         }
         self._routes: list[HttpRoute] = []
+        self._approval_hooks: list[Callable[[ApprovalRequest], Any]] = []
         self._definition = AppDefinition(
             name,
             about,
@@ -81,6 +83,7 @@ class App(Module):
             self._live,
             self._routes,
             tuple(extensions),
+            self._approval_hooks,
         )
         self.declared_settings = settings
         """The settings that were given as keywords, before any other source is read."""
@@ -131,6 +134,11 @@ class App(Module):
     def on_shutdown(self, hook: Hook) -> Hook:
         """Call a function, which may take the app, after the last request."""
         self.catalog.add_hooks(lifespans=[lambda: _around(None, self._bound(hook))])
+        return hook
+
+    def on_approval(self, hook: Hook) -> Hook:
+        """Call a function with each new `ApprovalRequest`, so that it can tell the approvers."""
+        self._approval_hooks.append(hook)
         return hook
 
     def resource_updated(self, uri: str) -> Coroutine[Any, Any, None]:

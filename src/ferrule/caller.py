@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 ANONYMOUS = "anonymous"
@@ -25,3 +25,14 @@ class Caller:
 def owner_of(caller: Caller | None) -> str:
     """The name under which a caller's tasks and answers are kept. It outlasts tokens and clients."""
     return ANONYMOUS if caller is None else json.dumps([caller.issuer, caller.subject, caller.tenant])
+
+
+def dump_caller(caller: Caller) -> dict[str, Any]:
+    """The caller as JSON values."""
+    plain = {each.name: getattr(caller, each.name) for each in fields(caller)}
+    return {**plain, "scopes": sorted(caller.scopes), "claims": dict(caller.claims)}
+
+
+def load_caller(stored: Mapping[str, Any]) -> Caller:
+    """Undo `dump_caller`."""
+    return Caller(**{**stored, "scopes": frozenset(stored["scopes"])})

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from mcp.server.lowlevel import Server
 
 from ferrule.catalog import Catalog
+from ferrule.console.routes import page_routes
 from ferrule.errors import StoreError, StoreUnavailable
 from ferrule.protocol.calls import Calls
 from ferrule.protocol.inspector import RequestInspector
@@ -22,11 +23,13 @@ from ferrule.protocol.subscriptions import Subscriptions
 from ferrule.protocol.task_methods import TaskMethods
 from ferrule.protocol.tracing import TelemetryMiddleware
 from ferrule.runs.access import Access
+from ferrule.runs.approvals import ApprovalRequest, Approvals
 from ferrule.runs.clock import Clock
 from ferrule.runs.dependencies import Dependencies
 from ferrule.runs.drivers import CallDriver
 from ferrule.runs.executor import Executor
 from ferrule.runs.leases import LeaseRenewer
+from ferrule.runs.links import Links
 from ferrule.runs.once import OnceDriver
 from ferrule.runs.rounds import RoundDriver
 from ferrule.runs.signals import Signals
@@ -50,6 +53,7 @@ if TYPE_CHECKING:
 
     from ferrule.auth.guard import Guard
     from ferrule.catalog.route import HttpRoute
+    from ferrule.console.loopback import LoopbackServer
     from ferrule.sign_in import AuthorizationServer
 
 logger = logging.getLogger("ferrule")
@@ -70,6 +74,7 @@ class AppDefinition:
     lifespan: Callable[["Runtime"], AbstractAsyncContextManager[object]]
     routes: Sequence["HttpRoute"]
     extensions: Sequence["Extension"]
+    approval_hooks: Sequence[Callable[[ApprovalRequest], Any]]
 
 
 class Runtime:
@@ -128,9 +133,18 @@ class Runtime:
         self._waits = waits = Waits(settings, clock, self.signals, self.events)
         lifecycle = Lifecycle(settings.task_retention_seconds, settings.task_input_timeout_seconds, clock)
         self._access = access = Access(self.catalog)
-        self.tasks = tasks = TaskService(
-            settings, access, lifecycle, self.events, telemetry, self.closing, self.store
+        self._loopback: LoopbackServer | None = None
+        self.links = Links(
+            self.address,
+            self.store,
+            lambda: self.sign_in.sessions if self.sign_in else None,
+            self._local_origin,
         )
+        self.approvals = approvals = Approvals(self.links, self.signals, definition.approval_hooks)
+        self.tasks = tasks = TaskService(
+            settings, access, lifecycle, self.events, telemetry, self.closing, self.store, self.links
+        )
+        self.routes += page_routes(self.name, tasks, approvals)
 
         async def task_service() -> TaskService:
             return tasks
@@ -141,7 +155,9 @@ class Runtime:
         self._threads = threads = Threads(settings.max_threads)
         self._dependencies = dependencies = Dependencies(self._overrides, threads.run)
         steps = StepRunner(settings, threads, dependencies, telemetry, self._stepped)
-        self._executor = executor = Executor(settings, access, threads, dependencies, steps, waits, telemetry)
+        self._executor = executor = Executor(
+            settings, access, threads, dependencies, steps, waits, approvals, telemetry
+        )
         self._leases = LeaseRenewer(settings.lease_seconds, settings.hang_seconds)
         self._once = OnceDriver(settings, executor, self._leases, tasks, self.store)
         self._rounds = RoundDriver(settings, executor, self.sealer, self._leases, telemetry, self.store)
@@ -236,6 +252,8 @@ class Runtime:
         for task in self._background:
             task.cancel()
         await asyncio.gather(*self._background, return_exceptions=True)
+        if self._loopback is not None:
+            await self._loopback.close()
         await self._leases.close()
         await self.events.close()
         await self._lazy_store.close()
@@ -275,6 +293,14 @@ class Runtime:
             self.sealer,
             lambda: (address.resource_uri, address.prefix),
         )
+
+    def _local_origin(self) -> str:
+        if self._loopback is None:
+            from ferrule.console.loopback import LoopbackServer
+
+            pages = (page.route for page in self.routes if page.public)
+            self._loopback = LoopbackServer(pages, self.settings.max_request_bytes)
+        return self._loopback.origin
 
     async def _chores(self, store: Store) -> None:
         await self.tasks.fail_overdue(store)

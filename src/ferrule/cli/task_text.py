@@ -46,6 +46,7 @@ def print_task(task: Report) -> None:
     }
     for label, value in facts.items():
         click.echo(f"{label:11}{one_line(value)}")
+    _section("Approvals", [_approval(approval) for approval in task["approvals"]])
     _section("Steps", [_step(step) for step in task["steps"]])
     _section(
         "Failed attempts", [one_line("{at} {step}: {exception}".format(**a)) for a in task["failed_attempts"]]
@@ -76,6 +77,15 @@ def _section(title: str, entries: list[str]) -> None:
 def _step(step: Report) -> str:
     outcome = f"raised {step['raised']}" if "raised" in step else f"-> {_brief(step['result'])}"
     return one_line(f"{step['name']} {outcome}")
+
+
+def _approval(approval: Report) -> str:
+    if (decision := approval["decision"]) is None:
+        return one_line(f"{approval['message']} Asked at {approval['at']}.")
+    verb = "Approved" if decision["approved"] else "Refused"
+    return one_line(
+        f"{approval['message']} {verb} by {decision['by']} at {decision['at']}. {decision['comment']}"
+    )
 
 
 def _question(request: Report) -> str:

@@ -89,7 +89,7 @@ def list_tasks(target: str, status: Status | None, tool: str | None, limit: int,
 @options.as_json
 def show(target: str, task_id: str, as_json: bool) -> None:
     """Show a task's steps, what it waits for, and its outcome or the step that failed."""
-    from ferrule.runs.tasks.record import describe
+    from ferrule.runs.task_record import describe
 
     async def read(runtime: "Runtime") -> dict[str, Any]:
         store = await runtime.store()
@@ -276,7 +276,7 @@ async def _changes(store: Store, task_id: str | None) -> AsyncGenerator[Task, No
 
 
 def _summary(task: Task) -> dict[str, Any]:
-    from ferrule.runs.tasks.record import describe
+    from ferrule.runs.task_record import describe
 
     report = describe(task, {})
     result = (report["outcome"] or {}).get("result") or {}

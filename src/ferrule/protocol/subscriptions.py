@@ -23,7 +23,7 @@ from ferrule.runs import faults
 from ferrule.runs.access import Access
 from ferrule.runs.faults import needs_tasks, resource_not_found
 from ferrule.runs.subscriptions import Listener
-from ferrule.runs.tasks.record import load_call
+from ferrule.runs.task_record import load_call
 from ferrule.runs.tasks.service import TaskService
 from ferrule.settings import Settings
 from ferrule.store import FINISHED, Event, Task

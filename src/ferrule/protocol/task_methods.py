@@ -17,7 +17,8 @@ from ferrule.protocol.methods import METHODS
 from ferrule.protocol.request import ClientRequest
 from ferrule.runs import faults
 from ferrule.runs.access import Access
-from ferrule.runs.tasks.record import TaskDetail
+from ferrule.runs.links import askable
+from ferrule.runs.task_record import TaskDetail
 from ferrule.runs.tasks.service import TaskService
 from ferrule.settings import Settings
 from ferrule.store import FINISHED, Task
@@ -39,14 +40,14 @@ class TaskMethods:
     def detailed(self, task: Task) -> dict[str, Any]:
         """A task in the 2026 shape, with its questions, result or error."""
         shape, detail = self.tasks.summary(task, "ttlMs", "pollIntervalMs"), TaskDetail.of(task)
-        if task.status == "input_required":
-            shape["inputRequests"] = detail.requests
+        if shape["status"] == "input_required":
+            shape["inputRequests"] = askable(task)
         elif task.status == "completed":
             shape["result"] = {"resultType": "complete", **detail.result}
         elif task.status == "failed":
             shape["error"] = detail.error
         elif detail.progress:
-            shape["_meta"] = {_PROGRESS: detail.progress._asdict()}
+            shape["_meta"] = {**shape.get("_meta", {}), _PROGRESS: detail.progress._asdict()}
         return shape
 
     def for_2025(self, task: Task) -> dict[str, Any]:
@@ -90,7 +91,7 @@ class TaskMethods:
         related = {_RELATED_TASK: {"taskId": task.id}}
         async with contextlib.aclosing(tasks.follow(task.id, caller, math.inf)) as changes:
             async for task in changes:
-                if task.status == "input_required":
+                if askable(task):
                     await _first_of(self._relay(request, task, related), self._next_change(task, caller))
         if task.status == "completed":
             result = self.tasks.result_for(task, request.version)
@@ -122,7 +123,7 @@ class TaskMethods:
         return {**page, "nextCursor": f"{found[_PAGE - 1].created_at!r}/{found[_PAGE - 1].id}"}
 
     async def _relay(self, request: ClientRequest, task: Task, related: dict[str, Any]) -> None:
-        key, question = next(iter(TaskDetail.of(task).requests.items()))
+        key, question = next(iter(askable(task).items()))
         try:
             response = await request.ask(question, self.settings.answer_timeout_seconds, related)
         except ToolError as error:

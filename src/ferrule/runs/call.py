@@ -122,6 +122,8 @@ class Call:
     task_id: str | None = None
     may_detach: bool = False
     """Whether the client can follow a task, should the handler become one."""
+    durable: bool = False
+    """Whether it runs as the task of a durable tool, whose client can be given a link."""
     received_at: float = field(default_factory=time.monotonic)
     depth: int = 0
     """How many tools stand between the client and this one."""

@@ -1,7 +1,6 @@
 """What a handler can see of its call, and do during it."""
 
 import asyncio
-import functools
 import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
@@ -14,24 +13,22 @@ from mcp_types import (
     Root,
     SamplingMessage,
 )
-from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
-from ferrule.caller import Caller
+from ferrule.caller import Caller, load_caller
 from ferrule.catalog import Injected, Tool, clean_text
-from ferrule.catalog.json_values import dotted
-from ferrule.errors import Declined, DefinitionError, ToolError
-from ferrule.runs import format_1
+from ferrule.errors import Declined, DefinitionError
+from ferrule.runs.approvals import Approvals, ApprovalSchedule
+from ferrule.runs.asking import NO_FALLBACK, Asker, form, read_yes_or_no
 from ferrule.runs.attempt import Attempt, Refusal, current_step
 from ferrule.runs.awaiting import Done, must_be_awaited, require_loop, running_loop
 from ferrule.runs.call import Call, ClientInfo, Trace
 from ferrule.runs.clock import Duration, seconds_of
-from ferrule.runs.faults import CannotAsk
 from ferrule.runs.forms import form_schema, read_form
 from ferrule.runs.outcomes import Detach, Stop
-from ferrule.runs.questions import ANSWER_TYPES, ASKED_AGAIN, MAX_TRIES, missing_capability
+from ferrule.runs.questions import ANSWER_TYPES, YES_OR_NO
 from ferrule.runs.retries import RetrySchedule, Step
-from ferrule.runs.signals import channel_of
+from ferrule.runs.signals import adapter_for, channel_of
 from ferrule.runs.steps import Schedule, StepRunner
 from ferrule.runs.waits import Waits, WaitSchedule
 
@@ -40,13 +37,6 @@ T = TypeVar("T")
 F = TypeVar("F")
 
 LogLevel = Literal["debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"]
-
-_NO_FALLBACK: Any = object()
-_YES_OR_NO = {
-    "type": "object",
-    "properties": {"confirm": {"type": "boolean", "title": "Yes"}},
-    "required": ["confirm"],
-}
 
 
 class Context(Injected):
@@ -58,12 +48,14 @@ class Context(Injected):
         attempt: Attempt,
         steps: StepRunner,
         waits: Waits,
+        approvals: Approvals,
         call_tool: Callable[[str, Mapping[str, Any]], Awaitable[Any]],
         provider_token: Callable[[Caller | None], Awaitable[str]] | None,
     ) -> None:
         self._provider_token = provider_token
         self._steps = steps
         self._waits = waits
+        self._approvals = approvals
         self._call_tool = call_tool
         self._call = call
         self._attempt = attempt
@@ -190,18 +182,9 @@ class Context(Injected):
     ) -> Coroutine[Any, Any, Any]:
         """The value of this run's next signal of this name, or `TimeoutError`. A task is parked."""
         require_loop("ctx.wait_for")
-        adapter, seconds = _adapter(type), None if timeout is None else seconds_of(timeout, "timeout")
+        adapter, seconds = adapter_for(type), None if timeout is None else seconds_of(timeout, "timeout")
         schedule, step = self._wait(f"the signal {name!r}", seconds, channel_of(name))
-
-        async def read() -> Any:
-            try:
-                return adapter.validate_json(await schedule.value(step), by_name=True)
-            except ValidationError as error:
-                first = error.errors(include_input=False)[0]
-                problem = f"{dotted(('value', *first['loc']))}: {first['msg']}"
-                raise InvalidSignal(f"The signal {name!r} does not fit its type. {problem}.") from None
-
-        return read()
+        return schedule.value(step, adapter)
 
     @must_be_awaited
     async def provider_token(self) -> str:
@@ -223,39 +206,89 @@ class Context(Injected):
         return await self._call_tool(name, to_jsonable_python(arguments or {}, bytes_mode="base64"))
 
     @overload
-    async def ask(self, model: type[T], message: str, *, key: str | None = None) -> T: ...
+    async def ask(
+        self, model: type[T], message: str, *, key: str | None = None, via_model: bool = False
+    ) -> T: ...
 
     @overload
     async def ask(self, model: type[T], message: str, *, key: str | None = None, fallback: F) -> T | F: ...
 
     @must_be_awaited
     async def ask(
-        self, model: Any, message: str, *, key: str | None = None, fallback: Any = _NO_FALLBACK
+        self,
+        model: Any,
+        message: str,
+        *,
+        key: str | None = None,
+        fallback: Any = NO_FALLBACK,
+        via_model: bool = False,
     ) -> Any:
-        """Have the user fill in a form, or raise `Declined`. `fallback` is for clients that cannot ask."""
+        """Have the user fill in a form, or raise `Declined`.
+
+        If the client cannot ask, this returns `fallback`. With none, a durable tool asks by link, and with
+        `via_model` it also takes an answer that the model brings.
+        """
         if isinstance(model, str):
             raise DefinitionError("ctx.ask", "the message came first", "Write ctx.ask(Model, message)")
         if model is bool:
-            return await self._elicit(_form(message, _YES_OR_NO), _read_yes_or_no, key, fallback)
-        return await self._elicit(
-            _form(message, form_schema(model)), lambda content: read_form(model, content), key, fallback
+            return await self._asker.elicit(
+                form(message, YES_OR_NO), read_yes_or_no, key, fallback, via_model
+            )
+        return await self._asker.elicit(
+            form(message, form_schema(model)),
+            lambda content: read_form(model, content),
+            key,
+            fallback,
+            via_model,
         )
 
     @must_be_awaited
-    async def confirm(self, message: str, *, key: str | None = None, fallback: bool = _NO_FALLBACK) -> bool:
+    async def confirm(
+        self, message: str, *, key: str | None = None, fallback: bool = NO_FALLBACK, via_model: bool = False
+    ) -> bool:
         """Ask for a yes or no. Only a clear yes is True."""
         try:
-            return await self.ask(bool, message, key=key, fallback=fallback)
+            return await self._asker.elicit(
+                form(message, YES_OR_NO), read_yes_or_no, key, fallback, via_model
+            )
         except Declined:
             return False
 
     @must_be_awaited
     async def visit(
-        self, url: str, message: str, *, key: str | None = None, fallback: bool = _NO_FALLBACK
+        self, url: str, message: str, *, key: str | None = None, fallback: bool = NO_FALLBACK
     ) -> bool:
         """Ask the user to open a page: True once they agree to, or raise `Declined`."""
         params = {"mode": "url", "message": clean_text(message), "url": url}
-        return bool(await self._elicit(params, lambda _: True, key, fallback))
+        return bool(await self._asker.elicit(params, lambda _: True, key, fallback))
+
+    @must_be_awaited
+    async def approval(self, message: str, *, scope: str, timeout: Duration | None = None) -> Caller:
+        """Wait until a signed-in person who holds `scope`, and is not the caller, approves. Return them.
+
+        Raise `Declined` if they refuse, and `TimeoutError` if nobody decides: by default within 7 days.
+        """
+        call, attempt = self._call, self._attempt
+        with attempt.fatal():
+            attempt.refuse_inside_step("ctx.approval")
+            self._approvals.check(call, scope)
+        if call.task_id is None:
+            await attempt.stop_when_settled(Detach())
+        default = self._waits.settings.task_input_timeout_seconds
+        seconds, waits = (
+            seconds_of(default if timeout is None else timeout, "timeout"),
+            self._waits.of(attempt, call),
+        )
+        schedule = ApprovalSchedule(
+            self._approvals, waits, call, clean_text(attempt.mask.hide(message)), scope.strip(), seconds
+        )
+        try:
+            [approver] = await self._take(schedule.what, schedule.outcome, (schedule.turn,), {}, schedule)
+        except Declined:
+            attempt.refusal = Refusal(None, attempt.steps_taken)
+            raise
+        attempt.refusal = None
+        return load_caller(approver)
 
     @must_be_awaited
     async def sample(
@@ -264,7 +297,7 @@ class Context(Injected):
         *,
         max_tokens: int = 1024,
         key: str | None = None,
-        fallback: Any = _NO_FALLBACK,
+        fallback: Any = NO_FALLBACK,
         **options: Any,
     ) -> CreateMessageResultWithTools:
         """Ask the client's model. `options` are the request's own, such as `system_prompt`."""
@@ -274,13 +307,15 @@ class Context(Injected):
         request = CreateMessageRequest.model_validate(
             {"params": {"messages": said, "max_tokens": max_tokens, **options}}
         ).model_dump(mode="json", by_alias=True, exclude_none=True)
-        return await self._answer(request, CreateMessageResultWithTools.model_validate, key, fallback)
+        return await self._asker.answer(request, CreateMessageResultWithTools.model_validate, key, fallback)
 
     @must_be_awaited
-    async def roots(self, *, key: str | None = None, fallback: list[Root] = _NO_FALLBACK) -> list[Root]:
+    async def roots(self, *, key: str | None = None, fallback: list[Root] = NO_FALLBACK) -> list[Root]:
         """Ask the client which folders it works in."""
         request = {"method": "roots/list", "params": {}}
-        return await self._answer(request, lambda r: ListRootsResult.model_validate(r).roots, key, fallback)
+        return await self._asker.answer(
+            request, lambda r: ListRootsResult.model_validate(r).roots, key, fallback
+        )
 
     @must_be_awaited
     async def become_task(self) -> None:
@@ -312,6 +347,10 @@ class Context(Injected):
             self._call.requester.log(level, clean_text(data) if isinstance(data, str) else data)
         )
 
+    @property
+    def _asker(self) -> Asker:
+        return Asker(self._call, self._attempt, self._approvals.links)
+
     def _take(
         self, name: str, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], schedule: Schedule | None
     ) -> Coroutine[Any, Any, Any]:
@@ -339,84 +378,11 @@ class Context(Injected):
             raise Stop("the call has ended")
         return Done()
 
-    async def _elicit(
-        self, params: dict[str, Any], read: Callable[[Any], T], key: str | None, fallback: T
-    ) -> T:
-        def accepted(response: Mapping[str, Any]) -> T:
-            if response["action"] != "accept":
-                raise Declined(response["action"])
-            return read(response.get("content"))
-
-        return await self._answer({"method": "elicitation/create", "params": params}, accepted, key, fallback)
-
-    async def _answer(
-        self, request: dict[str, Any], read: Callable[[Any], T], key: str | None, fallback: T
-    ) -> T:
-        self._call.personal = True
-        attempt, log = self._attempt, self._attempt.run.questions
-        request = attempt.mask.hide(request)
-        question = attempt.identify(request, key)
-        id_ = question.id or ""
-        if attempt.run.format == 1 and id_ not in log.answers and not attempt.in_handler():
-            id_ = format_1.answer_in_branch(request, key, log.answers) or id_
-        if id_ in log.answers:
-            if attempt.run.journal and id_ in log.positions:
-                await attempt.replay.wait_for_position(log.positions[id_])
-                await attempt.checkpoint()
-            try:
-                attempt.refusal = Refusal(id_, attempt.steps_taken)
-                if (answer := read(log.answers[id_])) is not False:
-                    attempt.refusal = None
-                return answer
-            except ValueError as error:
-                log.reject(id_, str(error))
-        if reasons := log.rejections.get(id_):
-            if len(reasons) >= MAX_TRIES:
-                attempt.refusal = Refusal(id_, attempt.steps_taken)
-                raise NoValidAnswer(reasons[-1])
-            question = question._replace(request=_with_reason(request, reasons[-1]))
-        if required := missing_capability(request, self._call.requester.answerable):
-            if fallback is _NO_FALLBACK:
-                raise CannotAsk(required)
-            attempt.refusal = Refusal(id_, attempt.steps_taken) if fallback is False else None
-            return fallback
-        return await attempt.pause_for(question)
-
-
-class NoValidAnswer(Declined):
-    """The client's answers did not fit, as often as a question is put. That counts as a dismissal."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__("cancel")
-        self.args = (f"The question was put {MAX_TRIES} times, and no answer was valid: {reason}.",)
-
-
-class InvalidSignal(ToolError, ValueError):
-    """A signal's value does not fit the type that the handler waited for. The text holds no value."""
-
 
 Next = Callable[[Context], Awaitable[Any]]
 """The rest of the middleware, then the handler."""
 
 
-@functools.lru_cache(maxsize=1024)
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
-
-
-def _form(message: str, schema: Mapping[str, Any]) -> dict[str, Any]:
-    return {"mode": "form", "message": clean_text(message), "requestedSchema": schema}
-
-
-def _read_yes_or_no(content: Any) -> bool:
-    if not isinstance(answer := (content or {}).get("confirm"), bool):
-        raise ValueError("it is neither yes nor no")
-    return answer
-
-
-def _with_reason(request: dict[str, Any], reason: str) -> dict[str, Any]:
-    params = request["params"]
-    if "message" not in params:
-        return request
-    message = f"{params['message']}{ASKED_AGAIN}{clean_text(reason)}."
-    return {**request, "params": {**params, "message": message}}
+def answerable(ctx: Context) -> Mapping[str, Any]:
+    """The capabilities of the context's client, or none if a question has no way to reach it."""
+    return ctx._call.requester.answerable

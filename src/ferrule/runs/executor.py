@@ -17,6 +17,7 @@ from ferrule.catalog import Resource, clean_text
 from ferrule.errors import ArgumentError, Declined, DefinitionError, NotFound, StoreError, ToolError
 from ferrule.runs import faults
 from ferrule.runs.access import Access, has_context
+from ferrule.runs.approvals import Approvals
 from ferrule.runs.attempt import Attempt
 from ferrule.runs.call import Call
 from ferrule.runs.context import Context, Next
@@ -63,6 +64,7 @@ class Executor:
     dependencies: Dependencies
     steps: StepRunner
     waits: Waits
+    approvals: Approvals
     telemetry: Telemetry
     provider_token: Callable[[Caller | None], Awaitable[str]] | None = None
     _stopping: set[asyncio.Task[Any]] = dataclasses.field(default_factory=set)
@@ -258,6 +260,7 @@ class Executor:
             attempt,
             self.steps,
             self.waits,
+            self.approvals,
             functools.partial(self.call_tool, call, attempt),
             self.provider_token,
         )
@@ -308,7 +311,8 @@ class Executor:
             dumped = value.model_dump(mode="json", by_alias=True, exclude_none=True)
             requests = dumped.get("inputRequests", {})
             for request in requests.values():
-                if required := missing_capability(request, call.requester.answerable):
+                required = missing_capability(request, call.requester.answerable)
+                if required and not self.approvals.links.can_ask(call, request):
                     raise faults.CannotAsk(required)
             return Suspended([Question(*pair) for pair in requests.items()], value.request_state)
         entry = call.entry

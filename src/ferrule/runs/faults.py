@@ -26,9 +26,10 @@ class CannotAsk(ToolError):
     """The client has not declared that it can answer this kind of question."""
 
     def __init__(self, required: dict[str, Any]) -> None:
-        super().__init__(
-            f"This needs an answer from the client, which does not support {', '.join(required)}."
-        )
+        text = f"This needs an answer from the client, which does not support {', '.join(required)}."
+        if "elicitation" in required:
+            text += " A tool with durable=True can ask by link, if the server has no auth or has sign-in."
+        super().__init__(text)
         self.required = required
 
 

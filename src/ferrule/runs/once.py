@@ -41,7 +41,7 @@ from ferrule.runs.outcomes import (
     Suspended,
 )
 from ferrule.runs.questions import QuestionLog, missing_capability
-from ferrule.runs.tasks.record import TaskDetail, load_call
+from ferrule.runs.task_record import TaskDetail, load_call
 from ferrule.runs.tasks.service import TaskService
 from ferrule.settings import Settings
 from ferrule.store import FINISHED, Store, Task

@@ -93,6 +93,8 @@ class Wait(NamedTuple):
     channel: str | None = None
     after: int = 0
     """The number of the last signal that the run has had on this channel."""
+    approval: str | None = None
+    """The id of the approval that the signal decides."""
 
 
 @dataclass(slots=True)

@@ -13,6 +13,12 @@ MAX_TRIES = 3
 ASKED_AGAIN = "\n\nThe last answer was not accepted: "
 """Stands between the message of a question that is put again and the reason."""
 
+YES_OR_NO = {
+    "type": "object",
+    "properties": {"confirm": {"type": "boolean", "title": "Yes"}},
+    "required": ["confirm"],
+}
+
 ANSWER_TYPES: Mapping[str, type[BaseModel]] = {
     "elicitation/create": ElicitResult,
     "sampling/createMessage": CreateMessageResultWithTools,
@@ -27,6 +33,8 @@ class Question(NamedTuple):
     request: dict[str, Any]
     id: str | None = None
     """A digest of the question. None if the handler reads the answer itself, from `input_responses`."""
+    via_model: bool = False
+    """Whether the model may bring the answer, if the client cannot ask."""
 
 
 @dataclass(slots=True)
@@ -54,8 +62,9 @@ class QuestionLog:
         self.state = state
         self.responses, self.open = {}, {}
         requests = {}
-        for key, request, id_ in questions:
+        for key, request, id_, via_model in questions:
             self.open[key + suffix] = {"key": key, "id": id_, "method": request["method"]}
+            self.open[key + suffix] |= {"via_model": True} if via_model else {}
             requests[key + suffix] = request
         return requests
 

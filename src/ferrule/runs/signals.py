@@ -1,10 +1,12 @@
 """Signals: named values that are kept in the store, and wake the runs that wait for them."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
+from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from ferrule.runs.clock import Clock
@@ -27,6 +29,12 @@ def channel_of(name: str) -> str:
     if not isinstance(name, str) or not name.strip():
         raise ValueError(f"A signal's name is text that is not empty, not {name!r}.")
     return digest("signal", name.strip())
+
+
+@functools.lru_cache(maxsize=1024)
+def adapter_for(kind: Any) -> TypeAdapter[Any]:
+    """What reads a signal's value as this type."""
+    return TypeAdapter(kind)
 
 
 @dataclasses.dataclass

@@ -13,6 +13,9 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
+from ferrule.catalog.json_values import dotted
 from ferrule.errors import StoreError, ToolError
 from ferrule.runs.attempt import Attempt
 from ferrule.runs.call import Call
@@ -33,6 +36,10 @@ _LOOK_AHEAD = 1000
 
 class WaitTimeout(TimeoutError, ToolError):
     """What a run waited for did not come in time."""
+
+
+class InvalidSignal(ToolError, ValueError):
+    """A signal's value does not fit the type that the handler waited for. The text holds no value."""
 
 
 @dataclasses.dataclass
@@ -277,8 +284,8 @@ class WaitSchedule:
             raise WaitTimeout(f"The time ran out while waiting for {self.what}.")
         return [self._signal.number, self._signal.text]
 
-    async def value(self, step: Awaitable[Any]) -> str:
-        """The signal's value as JSON, from the step that this schedules."""
+    async def value(self, step: Awaitable[Any], adapter: TypeAdapter[Any]) -> Any:
+        """The signal's value, from the step that this schedules."""
         channel = self._channel or ""
         try:
             number, text = await step
@@ -287,4 +294,9 @@ class WaitSchedule:
                 self._waits.put_back(channel, self._signal.number)
             raise
         self._waits.received[channel].add(number)
-        return str(text)
+        try:
+            return adapter.validate_json(text, by_name=True)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            problem = f"{dotted(('value', *first['loc']))}: {first['msg']}"
+            raise InvalidSignal(f"The value of {self.what} does not fit its type. {problem}.") from None

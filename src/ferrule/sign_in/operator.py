@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from ferrule import audit
 from ferrule.caller import Caller, owner_of
-from ferrule.runs.tasks.record import load_call
+from ferrule.runs.task_record import load_call
 from ferrule.runs.tasks.service import TaskService
 from ferrule.sign_in import redirects
 from ferrule.sign_in.config import ServerConfig

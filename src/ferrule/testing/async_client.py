@@ -15,12 +15,15 @@ from ferrule.app import App
 from ferrule.caller import Caller
 from ferrule.client.connection import VERSIONS, Connection, Era, Json
 from ferrule.client.in_process import InProcessServer
+from ferrule.errors import Declined
 from ferrule.runs.clock import Duration, seconds_of
+from ferrule.runs.links import META_KEY
 from ferrule.runs.signals import channel_of
 from ferrule.runs.tasks.service import TaskService
 from ferrule.settings import Auth, SettingsOptions
 from ferrule.store import FINISHED
 from ferrule.testing.answers import POLL_SECONDS, ScriptedCall
+from ferrule.testing.browser import TokenSessions, submit
 from ferrule.testing.clock import SkippingClock
 from ferrule.testing.crashes import CrashingStore
 from ferrule.testing.reply import Reply
@@ -68,9 +71,10 @@ class AsyncClient:
         flags = {"protocol_era": declared.get("protocol_era") or "auto", **settings}
         self._store = CrashingStore()
         self._server = InProcessServer(app, self._store, auth, flags, replicas)
-        self._clock = SkippingClock(self._store)
+        self._clock, sessions = SkippingClock(self._store), TokenSessions(self._server)
         for replica in self._server.replicas:
             replica.runtime.use_clock(self._clock)
+            replica.runtime.links.browsers = lambda: sessions
             replica.runtime.after_step = self._store.after_step
             replica.runtime.dependency_overrides.update(overrides or {})
         self._host = _HostTask(self._server)
@@ -149,6 +153,27 @@ class AsyncClient:
         async with self._bounded(path):
             return await http.request(method, self._server.url.join(path), **options)
 
+    async def answer(self, asked: "Reply | AsyncTask", answer: Any) -> None:
+        """Answer on the page that a reply or a task links to, with a dict, a model, a bool or `Declined`."""
+        __tracebackhide__ = True
+        if answer is Declined or isinstance(answer, Declined):
+            form = {"_action": "decline"}
+        elif isinstance(answer, bool):
+            form = {"confirm": "true"} if answer else {"_action": "decline"}
+        else:
+            form = to_jsonable_python(answer, by_alias=True, exclude_none=True)
+        await self._submit(asked, form)
+
+    async def approve(self, asked: "Reply | AsyncTask", comment: str = "") -> None:
+        """As this client's caller, approve what a reply or a task waits for."""
+        __tracebackhide__ = True
+        await self._submit(asked, {"decision": "approve", "comment": comment})
+
+    async def refuse(self, asked: "Reply | AsyncTask", comment: str = "") -> None:
+        """As this client's caller, refuse to approve what a reply or a task waits for."""
+        __tracebackhide__ = True
+        await self._submit(asked, {"decision": "refuse", "comment": comment})
+
     async def repeat(self) -> Reply:
         """Send the last round of the last call again, as a client does that missed the response."""
         __tracebackhide__ = True
@@ -200,7 +225,7 @@ class AsyncClient:
             return await self._connection.request(method, params or {})
 
     def _connect(self, caller: Caller | None) -> Connection:
-        headers = httpx2.Headers(self._headers)
+        headers, self._caller = httpx2.Headers(self._headers), caller
         if isinstance(caller, Caller):
             headers["authorization"] = f"Bearer {self._server.issue_token(caller)}"
         elif caller is not None:
@@ -218,6 +243,18 @@ class AsyncClient:
         tools = self._server.runtime.catalog.tools
         connection.input_schemas = lambda name: (tool := tools.get(name)) and tool.header_schema
         return connection
+
+    async def _submit(self, asked: "Reply | AsyncTask", form: Mapping[str, Any]) -> None:
+        __tracebackhide__ = True
+        async with self._bounded("the page"):
+            shown = asked.raw if isinstance(asked, Reply) else await asked.get()
+            while META_KEY not in shown.get("_meta", {}):
+                if isinstance(asked, Reply) or shown["status"] != "working":
+                    raise AssertionError(f"There is no link to a page in {shown}")
+                await asyncio.sleep(POLL_SECONDS)
+                shown = await asked.get()
+            await submit(self._server, self._caller, shown["_meta"][META_KEY]["url"], form)
+            await self._clock.skip(0)
 
     async def _list(self, key: str) -> list[Json]:
         async with self._bounded(f"the list of {key}"):

@@ -105,6 +105,21 @@ class Client:
         """Call one of the app's routes as this caller. `options` are httpx2's, such as `json=`."""
         return self._loop.run(self._async.http, method, path, **options)
 
+    def answer(self, asked: "Reply | Task", answer: Any) -> None:
+        """Answer on the page that a reply or a task links to, with a dict, a model, a bool or `Declined`."""
+        __tracebackhide__ = True
+        self._loop.run(self._async.answer, _inner(asked), answer)
+
+    def approve(self, asked: "Reply | Task", comment: str = "") -> None:
+        """As this client's caller, approve what a reply or a task waits for."""
+        __tracebackhide__ = True
+        self._loop.run(self._async.approve, _inner(asked), comment)
+
+    def refuse(self, asked: "Reply | Task", comment: str = "") -> None:
+        """As this client's caller, refuse to approve what a reply or a task waits for."""
+        __tracebackhide__ = True
+        self._loop.run(self._async.refuse, _inner(asked), comment)
+
     def repeat(self) -> Reply:
         """Send the last round of the last call again, as a client does that missed the response."""
         __tracebackhide__ = True
@@ -176,6 +191,10 @@ class Task:
         """Cancel the task."""
         __tracebackhide__ = True
         self._loop.run(self._async.cancel)
+
+
+def _inner(asked: Reply | Task) -> Reply | AsyncTask:
+    return asked._async if isinstance(asked, Task) else asked
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:

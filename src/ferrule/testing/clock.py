@@ -7,8 +7,8 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from ferrule.runs.clock import Clock
+from ferrule.runs.task_record import TaskDetail
 from ferrule.runs.tasks.lifecycle import Lifecycle
-from ferrule.runs.tasks.record import TaskDetail
 from ferrule.store import PARKED, Status, Store, Task
 
 _POLL_SECONDS = 0.005

@@ -11,8 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from ferrule.runs.clock import Clock
 from ferrule.runs.outcomes import Suspended
 from ferrule.runs.questions import Question
+from ferrule.runs.task_record import TaskDetail
 from ferrule.runs.tasks.lifecycle import Lifecycle
-from ferrule.runs.tasks.record import TaskDetail
 from ferrule.store import FINISHED, LeaseLost, Task, store_for
 
 # The specification's diagram, written out apart from the table under test.

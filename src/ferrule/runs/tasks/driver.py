@@ -17,7 +17,7 @@ from ferrule.runs.executor import Executor
 from ferrule.runs.journal import Run, step_entries
 from ferrule.runs.leases import HeldLease
 from ferrule.runs.outcomes import Cancel, Completed, Crash, Failed, HandOver, Outcome, Stop, Suspended
-from ferrule.runs.tasks.record import StoredCall, TaskDetail, load_call
+from ferrule.runs.task_record import StoredCall, TaskDetail, load_call
 from ferrule.runs.tasks.service import TaskService
 from ferrule.store import FINISHED, Claim, LeaseLost, Task, Unreadable, Unsupported
 
@@ -59,6 +59,7 @@ class TaskDriver:
         self._call = Call(
             tool, "tools/call", tool.name, stored.arguments, stored.caller, requester, claim.task.id
         )
+        self._call.durable = tool.durable
         self._latest: tuple[float, float | None, str | None] | None = None
         self._reporting: asyncio.Task[None] | None = None
 

@@ -10,7 +10,7 @@ from mcp_types import INTERNAL_ERROR
 from ferrule.runs.clock import Clock
 from ferrule.runs.outcomes import Cause, Suspended, Wait
 from ferrule.runs.questions import QuestionLog
-from ferrule.runs.tasks.record import Progress, TaskDetail, timestamp
+from ferrule.runs.task_record import Progress, TaskDetail, timestamp
 from ferrule.store import FINISHED, PARKED, Status, Task
 
 Trigger = Literal[
@@ -178,5 +178,7 @@ def _kept(task: Task, cause: Cause | None) -> TaskDetail:
 def _waiting(waits: list[Wait]) -> str:
     """A client sees this, and a signal's name may be a secret."""
     until = min((wait.until for wait in waits if wait.until is not None), default=None)
+    if any(wait.approval for wait in waits):
+        return "Waiting for approval."
     what = "Waiting for an event" if any(wait.channel for wait in waits) else "Waiting"
     return f"{what}." if until is None else f"{what} until {timestamp(until)}."

@@ -17,10 +17,11 @@ from ferrule.runs import faults
 from ferrule.runs.access import Access
 from ferrule.runs.call import Call
 from ferrule.runs.journal import Run, digest
+from ferrule.runs.links import Links, askable
+from ferrule.runs.task_record import TaskDetail, dump_call, timestamp
 from ferrule.runs.tasks.lifecycle import Lifecycle, can_retry
-from ferrule.runs.tasks.record import TaskDetail, dump_call, timestamp
 from ferrule.settings import Settings
-from ferrule.store import FINISHED, Event, ParkedLimits, Store, Task, TooManyTasks
+from ferrule.store import FINISHED, PARKED, Event, ParkedLimits, Store, Task, TooManyTasks
 from ferrule.store.events import EventBus
 from ferrule.telemetry import Telemetry
 
@@ -54,6 +55,7 @@ class TaskService:
     telemetry: Telemetry
     closing: asyncio.Event
     store: Callable[[], Awaitable[Store]]
+    links: Links
 
     def id_of(self, run: Run) -> str:
         """128 secret bits. A round that is served again finds the task that it made."""
@@ -131,14 +133,19 @@ class TaskService:
             # An unfinished task is never evicted, and is kept for the retention after its end.
             age = max(0, time.time() - task.created_at)
             ttl = age // 60 * 60 + self.settings.task_retention_seconds
+        # A task that waits for nothing that its client can give is, to that client, at work.
+        asking = bool(askable(task))
+        link = None if asking else self.links.of(task)
         shape = {
             "taskId": task.id,
-            "status": "working" if task.status == "waiting" else task.status,
+            "status": "working" if task.status in PARKED and not asking else task.status,
             "createdAt": timestamp(task.created_at),
             "lastUpdatedAt": timestamp(task.updated_at),
             ttl_key: int(ttl * 1000),
             poll_key: self.settings.task_poll_interval_ms,
         }
+        if link is not None:
+            return {**shape, "statusMessage": link.text, "_meta": link.meta()}
         return {**shape, "statusMessage": task.message} if task.message else shape
 
     def result_for(self, task: Task, version: str) -> dict[str, Any]:
@@ -152,11 +159,18 @@ class TaskService:
             return result
         return {**result, "structuredContent": {"result": value}}
 
-    async def answer(self, task_id: str, responses: Mapping[str, Any]) -> None:
-        """Pass responses to a task. The caller must have checked whose it is."""
-        await (await self.store()).update_task(
-            task_id, lambda t, now: self.lifecycle.answer(t, now, responses)
-        )
+    async def answer(self, task_id: str, responses: Mapping[str, Any]) -> bool:
+        """Pass responses to a task, and say whether it took any. The caller must have checked whose it is."""
+        taken = False
+
+        def change(task: Task, now: float) -> Task | None:
+            nonlocal taken
+            changed = self.lifecycle.answer(task, now, responses)
+            taken = changed is not None and changed.status != "failed"
+            return changed
+
+        await (await self.store()).update_task(task_id, change)
+        return taken
 
     async def cancel(self, task_id: str) -> Task | None:
         """Return the task as it then stands. The caller must have checked whose it is."""

@@ -7,12 +7,15 @@ from typing import Annotated, Any
 from mcp import MCPError
 from mcp_types import INVALID_PARAMS, InputRequiredResult
 
+from ferrule import audit
 from ferrule.catalog import Depends, Module
 from ferrule.errors import StoreUnavailable, ToolError
-from ferrule.runs.context import Context
+from ferrule.runs.context import Context, answerable
 from ferrule.runs.faults import retryable, tool_error
+from ferrule.runs.links import askable, open_questions
 from ferrule.runs.outcomes import Rendered
-from ferrule.runs.tasks.record import TaskDetail
+from ferrule.runs.questions import YES_OR_NO
+from ferrule.runs.task_record import TaskDetail
 from ferrule.runs.tasks.service import TaskService
 from ferrule.store import Task
 
@@ -38,7 +41,7 @@ async def wait(
     The `first` wait ends early if the task sleeps past its end. With infinite `seconds` there is no handle.
     """
     changes = tasks.follow(task.id, ctx.caller, seconds - ctx.elapsed)
-    reported = None
+    reported = link = None
     # The task is safe whatever happens to this wait, so an outage must not cost the model its handle.
     with contextlib.suppress(StoreUnavailable):
         if responses := ctx.input_responses:
@@ -50,10 +53,22 @@ async def wait(
         async with contextlib.aclosing(changes):
             async for current in changes:
                 task, detail = current, TaskDetail.of(current)
-                if task.status == "input_required":
+                requests = askable(task, answerable(ctx))
+                link = (
+                    None
+                    if requests or math.isinf(seconds)
+                    else tasks.links.of(task, ctx.headers, answerable(ctx))
+                )
+                if link is not None:
+                    if await tasks.links.is_new(link) or first:
+                        break
+                elif task.status == "input_required":
                     if is_relayed(ctx.request_state) and not responses:
                         break
-                    asking = {"inputRequests": detail.requests, "requestState": f"{RELAYED} {task.id}"}
+                    asking = {
+                        "inputRequests": requests or detail.requests,
+                        "requestState": f"{RELAYED} {task.id}",
+                    }
                     return InputRequiredResult.model_validate(asking)
                 if first and task.due_at and not task.signals and task.due_at - task.updated_at > seconds:
                     break
@@ -68,6 +83,11 @@ async def wait(
         return Rendered(tool_error("The task was cancelled."))
     if math.isinf(seconds):
         raise retryable("This wait has ended, but the work goes on.")
+    if link is not None:
+        text = f"{link.text}\nDo not start it again."
+        handle = {"task_id": task.id, "status": "input_required", "message": text, "url": link.url}
+        content = [{"type": "text", "text": text}]
+        return Rendered({"content": content, "structuredContent": handle, "_meta": link.meta()})
     text = (
         f"Still working{f' ({task.message})' if task.message else ''}. Do not start it again. "
         f'Call wait_for_task with task_id "{task.id}" to get the result, or cancel_task to stop it.'
@@ -85,15 +105,37 @@ async def _own(tasks: TaskService, ctx: Context, task_id: str) -> Task:
         raise ToolError(error.message) from None
 
 
+async def _answer_via_model(
+    ctx: Context, tasks: TaskService, task: Task, answer: dict[str, Any] | bool
+) -> None:
+    from jsonschema import Draft202012Validator, exceptions
+
+    question = next((q for q in open_questions(task) if q.key not in askable(task, answerable(ctx))), None)
+    if question is None or not question.via_model:
+        raise ToolError("No question is open that you may answer. Call this again without `answer`.")
+    schema = question.request["params"]["requestedSchema"]
+    content = {"confirm": answer} if schema == YES_OR_NO and isinstance(answer, bool) else answer
+    if problem := exceptions.best_match(Draft202012Validator(schema).iter_errors(content)):
+        raise ToolError(f"The answer does not fit at {problem.json_path}: {problem.message[:500]}.")
+    if await tasks.answer(task.id, {question.key: {"action": "accept", "content": content}}):
+        audit.record("answered", ctx.caller, tool=task.tool, task_id=task.id, via="model")
+
+
 async def wait_for_task(
-    task_id: str, ctx: Context, tasks: Annotated[TaskService, Depends(current_task_service)]
+    task_id: str,
+    ctx: Context,
+    tasks: Annotated[TaskService, Depends(current_task_service)],
+    answer: dict[str, Any] | bool | None = None,
 ) -> Any:
     """Wait for a task that another tool started. Gives its result, or says that it is still working.
 
     Args:
         task_id: The id that the other tool gave.
+        answer: Leave this out, unless the last result told you to give it.
     """
     task = await _own(tasks, ctx, task_id)
+    if answer is not None and ctx.request_state is None:
+        await _answer_via_model(ctx, tasks, task, answer)
     return await wait(ctx, tasks, task, tasks.wait_seconds(task.tool))
 
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from starlette.datastructures import Headers
 
-from ferrule.caller import Caller
+from ferrule.caller import Caller, dump_caller, load_caller
 from ferrule.runs import step_values
 from ferrule.runs.call import Call, ClientInfo, Trace
-from ferrule.runs.journal import FORMAT, Record, Run, read_records
+from ferrule.runs.journal import FORMAT, Record, Run, note_key, read_records
 from ferrule.runs.outcomes import Cause, Wait
 from ferrule.runs.questions import QuestionLog
 from ferrule.store import PARKED, Task
@@ -48,16 +48,7 @@ def dump_call(call: Call, run: Run, origin: Mapping[str, str], keyed_arguments: 
         "format": run.format,
         "run": run.id,
         "arguments": call.own_arguments(),
-        "caller": caller
-        and {
-            "subject": caller.subject,
-            "issuer": caller.issuer,
-            "tenant": caller.tenant,
-            "client_id": caller.client_id,
-            "scopes": sorted(caller.scopes),
-            "claims": dict(caller.claims),
-            "expires_at": caller.expires_at,
-        },
+        "caller": caller and dump_caller(caller),
         "client": [client.protocol_version, client.name, client.version, client.capabilities],
         "modern": requester.modern,
         "answerable": requester.answerable,
@@ -83,7 +74,7 @@ def load_call(text: str) -> StoredCall:
         format=stored["format"],
         run_id=stored["run"],
         arguments=stored["arguments"],
-        caller=caller and Caller(**{**caller, "scopes": frozenset(caller["scopes"])}),
+        caller=caller and load_caller(caller),
         client=ClientInfo(*stored["client"]),
         modern=stored["modern"],
         answerable=stored["answerable"],
@@ -162,6 +153,7 @@ def describe(task: Task, journal: Mapping[str, str]) -> dict[str, Any]:
         "attempts": task.attempts,
         "steps": [_describe_step(record) for record in read_records(journal)],
         "failed_attempts": _failed_attempts(journal),
+        "approvals": _approvals(journal),
         "questions": detail.requests if task.status == "input_required" else {},
         "waits": [
             {"for": wait.what, "until": wait.until and timestamp(wait.until)}
@@ -179,6 +171,15 @@ def _failed_attempts(journal: Mapping[str, str]) -> list[dict[str, Any]]:
         {"step": failure["name"], "at": timestamp(failure["at"]), "exception": failure["text"]}
         for failure in failures
     ]
+
+
+def _approvals(journal: Mapping[str, str]) -> list[dict[str, Any]]:
+    approvals = [json.loads(text) for key, text in journal.items() if key.endswith(":asked")]
+    for approval in approvals:
+        decision = json.loads(journal.get(note_key(approval["id"], "decided"), "null"))
+        approval["at"] = timestamp(approval["at"])
+        approval["decision"] = decision and {**decision, "at": timestamp(decision["at"])}
+    return approvals
 
 
 def _describe_step(record: Record) -> dict[str, Any]:

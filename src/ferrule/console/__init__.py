@@ -1,0 +1,1 @@
+"""Web pages for people: those who answer a question, those who approve, and operators."""

@@ -1,0 +1,137 @@
+"""The page on which a person answers a task's question."""
+
+import contextlib
+import dataclasses
+from typing import Any
+from urllib.parse import urlsplit
+
+from starlette.datastructures import QueryParams
+from starlette.responses import Response
+
+from ferrule import audit
+from ferrule.caller import Caller
+from ferrule.console.fields import Field, answer_of, fields_of
+from ferrule.console.visits import Visit
+from ferrule.runs.links import OpenQuestion, open_questions
+from ferrule.runs.questions import ASKED_AGAIN, YES_OR_NO
+from ferrule.runs.task_record import TaskDetail, load_call
+from ferrule.runs.tasks.service import TaskService
+from ferrule.store import Task
+
+# How long the page waits for a task that is running: to reject an answer, or to ask its next question.
+_FOLLOW_SECONDS = 2
+
+
+@dataclasses.dataclass
+class QuestionPage:
+    """Opening it changes nothing. It is the caller's alone or, with no auth, its address is the secret."""
+
+    tasks: TaskService
+
+    async def __call__(self, visit: Visit) -> Response:
+        """Show the question, or take its answer."""
+        task_id, question_id = (visit.request.path_params[name].lower() for name in ("task", "question"))
+        task, caller = await self._own_task(visit, task_id, question_id)
+        if task.status == "working" and not _was_answered(task, question_id):
+            task = await self._once_parked(task, caller)
+        if (question := _find(task, question_id)) is None:
+            return self._closed(visit, task, question_id, 409 if visit.request.method == "POST" else 200)
+        if visit.request.method != "POST":
+            return self._form(visit, task, question, None)
+
+        posted, params = await visit.form(), question.request["params"]
+        response: dict[str, Any] = {"action": "decline" if posted.get("_action") == "decline" else "accept"}
+        if response["action"] == "accept" and "requestedSchema" in params:
+            fields = fields_of(params["requestedSchema"], posted)
+            if (content := answer_of(fields)) is None:
+                return self._form(visit, task, question, fields, 422)
+            response["content"] = content
+        if not await self.tasks.answer(task.id, {question.key: response}):
+            return self._closed(visit, await self.tasks.find(task.id, caller) or task, question_id, 409)
+        audit.record("answered", visit.person, tool=task.tool, task_id=task.id, action=response["action"])
+        if response["action"] == "accept" and _web_address(params):
+            return visit.pages.redirect(params["url"])
+
+        task = await self._once_parked(task, caller)
+        if again := _find(task, question_id):
+            return self._form(visit, task, again, _posted_fields(again, posted), 422)
+        return self._closed(visit, task, question_id, 200, declined=response["action"] == "decline", now=True)
+
+    async def _own_task(self, visit: Visit, task_id: str, question_id: str) -> tuple[Task, Caller | None]:
+        task = await self.tasks.find(task_id, None) if self.tasks.access.summary.task_tools else None
+        if task is not None:
+            return task, None
+        if visit.browsers is not None:
+            person = await visit.require_sign_in(self.tasks.links.path("questions", task_id, question_id))
+            if (task := await self.tasks.find(task_id, person)) is not None:
+                # The tool's scopes were checked when it was called. A browser may have been given fewer.
+                return task, load_call(task.request).caller
+        mistaken = ", or it is meant for another account" if visit.person else ""
+        raise visit.stop(404, "This link does not work", f"It has expired or is incomplete{mistaken}.")
+
+    async def _once_parked(self, task: Task, caller: Caller | None) -> Task:
+        follower = caller and dataclasses.replace(caller, expires_at=None)
+        async with contextlib.aclosing(self.tasks.follow(task.id, follower, _FOLLOW_SECONDS)) as changes:
+            async for task in changes:
+                if task.status != "working":
+                    break
+        return task
+
+    def _form(
+        self, visit: Visit, task: Task, question: OpenQuestion, fields: list[Field] | None, status: int = 200
+    ) -> Response:
+        params = question.request["params"]
+        message, _, rejection = params["message"].partition(ASKED_AGAIN)
+        schema = params.get("requestedSchema", {"properties": {}})
+        return visit.render(
+            "question.html",
+            status,
+            tool=task.tool,
+            message=message,
+            rejection=rejection,
+            fields=fields_of(schema) if fields is None else fields,
+            yes_or_no=schema == YES_OR_NO,
+            address=params.get("url"),
+            host=_web_address(params),
+        )
+
+    def _closed(
+        self,
+        visit: Visit,
+        task: Task,
+        question_id: str,
+        status: int,
+        declined: bool = False,
+        now: bool = False,
+    ) -> Response:
+        following = next(iter(open_questions(task)), None)
+        if following is not None and now:
+            return visit.pages.redirect(following.id)
+        heading, text = "This question is closed", "It has been answered, or it is no longer needed."
+        if now:
+            heading = "You declined" if declined else "Your answer is in"
+            text = "You can close this page and go back to your conversation."
+        elif task.status == "cancelled":
+            text = "The work that it was about has been cancelled."
+        return visit.render("message.html", status, heading=heading, text=text, done=now)
+
+
+def _find(task: Task, question_id: str) -> OpenQuestion | None:
+    return next((question for question in open_questions(task) if question.id == question_id), None)
+
+
+def _was_answered(task: Task, question_id: str) -> bool:
+    return any(known.startswith(question_id) for known in TaskDetail.of(task).questions.answers)
+
+
+def _posted_fields(question: OpenQuestion, posted: QueryParams) -> list[Field]:
+    return fields_of(question.request["params"].get("requestedSchema", {"properties": {}}), posted)
+
+
+def _web_address(params: dict[str, Any]) -> str | None:
+    """The host of the page that the user is asked to visit, if a browser may be sent there."""
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(str(params.get("url", "")))
+        if parts.scheme in ("http", "https") and parts.geturl().isascii() and params["url"].isprintable():
+            return parts.hostname
+    return None

@@ -1,0 +1,48 @@
+"""The routes of the pages for questions and approvals. A page's code is imported when it is first visited."""
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ferrule.catalog.route import HttpRoute
+from ferrule.runs.approvals import Approvals
+from ferrule.runs.tasks.service import TaskService
+
+if TYPE_CHECKING:
+    from ferrule.console.visits import Visit
+
+
+def page_routes(app_name: str, tasks: TaskService, approvals: Approvals) -> list[HttpRoute]:
+    """They take no token: each page decides who may see it."""
+    links = tasks.links
+
+    def route(path: str, page: Callable[["Visit"], Awaitable[Response]], *methods: str) -> HttpRoute:
+        async def endpoint(request: Request) -> Response:
+            from ferrule.console.visits import Visit
+
+            return await Visit(request, app_name, links.browsers()).serve(page)
+
+        return HttpRoute(links.path(path), endpoint, methods=methods, public=True)
+
+    async def question(visit: "Visit") -> Response:
+        from ferrule.console.questions import QuestionPage
+
+        return await QuestionPage(tasks)(visit)
+
+    async def inbox(visit: "Visit") -> Response:
+        from ferrule.console.approvals import ApprovalPages
+
+        return await ApprovalPages(approvals).inbox(visit)
+
+    async def approval(visit: "Visit") -> Response:
+        from ferrule.console.approvals import ApprovalPages
+
+        return await ApprovalPages(approvals).one(visit)
+
+    return [
+        route("questions/{task}/{question}", question, "GET", "POST"),
+        route("approvals", inbox, "GET"),
+        route("approvals/{approval}", approval, "GET", "POST"),
+    ]
