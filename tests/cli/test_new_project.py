@@ -11,7 +11,7 @@ import pytest
 def test_a_new_project_passes_its_tests_and_the_check(ferrule):
     ferrule("new", "My Weather")
     tests = subprocess.run([sys.executable, "-m", "pytest"], cwd="My Weather", capture_output=True, text=True)
-    assert "4 passed" in tests.stdout, tests.stdout
+    assert "5 passed" in tests.stdout, tests.stdout
     ferrule("check", "My Weather/server.py", "--strict")
     assert ferrule("list", "My Weather/server.py").stdout.startswith("my-weather 0.1.0")
 

@@ -16,7 +16,7 @@ from tests.support.rounds import ended
 from tests.support.wire import TASKS, eventually, text
 
 APP = Path(__file__).with_name("orders.py")
-both_stores = pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
+both_stores = pytest.mark.parametrize("store_url", ["sqlite", "postgres"], indirect=True)
 
 
 @pytest.fixture(scope="module")

@@ -25,6 +25,7 @@ Identify = Callable[[Mapping[str, Any]], Awaitable[Caller | None]]
 """Gives the caller of a request on stdio, from its `_meta`."""
 
 # The SDK's check of a `tools/call` result strips a 2025 task handle, so the handle passes it in `_meta`.
+_NAMES_A_REVISION = frozenset({"mcp-protocol-version", "mcp-session-id"})
 _CREATED = "ferrule/created-task"
 
 
@@ -123,7 +124,15 @@ def register(
             return {"task": task}
         version = result["protocolVersion"] if method.handshake else ctx.protocol_version
         if version in revisions.OLDER and ctx.method in METHODS:
-            return revisions.result_for(version, result)
+            shaped = revisions.result_for(version, result)
+            # A script that names no revision may well read this, and the older schemas allow extra fields.
+            if (
+                "structuredContent" in result
+                and ctx.request
+                and _NAMES_A_REVISION.isdisjoint(ctx.request.headers)
+            ):
+                shaped["structuredContent"] = result["structuredContent"]
+            return shaped
         return result
 
     server.middleware[:] = [around_requests]

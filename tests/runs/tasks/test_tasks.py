@@ -297,8 +297,12 @@ def test_an_awaited_task_gives_its_handle_in_time_though_a_question_is_open(app,
     eventually(lambda: text(wire.call("wait_for_task", task_id=task_id)) == "true")
 
 
-def test_an_awaited_task_that_cannot_ask_names_the_capability(app, serve, connect):
-    assert connect(serve(app)).error("tools/call", {"name": "durable_asking"})["code"] == -32021
+def test_an_awaited_task_that_cannot_sample_names_the_capability(app, serve, connect):
+    @app.tool(durable=True)
+    async def sampling(ctx: Context) -> None:
+        await ctx.sample("Hello")
+
+    assert connect(serve(app)).error("tools/call", {"name": "sampling"})["code"] == -32021
 
 
 def test_a_protocol_error_fails_the_task_whatever_its_data(app, wire):
