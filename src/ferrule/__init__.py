@@ -8,8 +8,9 @@ if TYPE_CHECKING:
 
     from ferrule.app import App
     from ferrule.caller import Caller
-    from ferrule.catalog import Audio, Depends, File, Image, Link, Message, Module, Result, View
+    from ferrule.catalog import Audio, Depends, File, Image, Link, Message, Result, View
     from ferrule.errors import Declined, DefinitionError, NotFound, ToolError
+    from ferrule.module import Module
     from ferrule.runs.approvals import ApprovalRequest
     from ferrule.runs.context import Context, Next
     from ferrule.runs.retries import Step
@@ -34,7 +35,8 @@ _HOMES = {
     "ferrule.runs.context": ("Context", "Next"),
     "ferrule.runs.approvals": ("ApprovalRequest",),
     "ferrule.runs.retries": ("Step",),
-    "ferrule.catalog": ("Audio", "Depends", "File", "Image", "Link", "Message", "Module", "Result", "View"),
+    "ferrule.catalog": ("Audio", "Depends", "File", "Image", "Link", "Message", "Result", "View"),
+    "ferrule.module": ("Module",),
     "ferrule.errors": ("Declined", "DefinitionError", "NotFound", "ToolError"),
     "ferrule.settings": ("Auth", "SignIn"),
 }

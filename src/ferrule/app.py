@@ -13,8 +13,8 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 from starlette.types import Receive, Scope, Send
 
-from ferrule.catalog import Module
 from ferrule.errors import DefinitionError, SettingsError
+from ferrule.module import Module
 from ferrule.runs.approvals import ApprovalRequest
 from ferrule.runs.awaiting import Done, running_loop
 from ferrule.runs.signals import channel_of
@@ -61,7 +61,9 @@ class App(Module):
             )
         Settings.check_names(settings)
         super().__init__(name)
-        declared_in = sys._getframe(1).f_globals.get("__file__")
+        # `App.from_openapi` and its like stand between the author's file and this call.
+        depth = 2 if sys._getframe(1).f_globals.get("__name__") == Module.__module__ else 1
+        declared_in = sys._getframe(depth).f_globals.get("__file__")
         self.file = Path(declared_in).absolute() if declared_in else None
         self.dependency_overrides: dict[Callable[..., Any], Callable[..., Any]] = {}
         about = {

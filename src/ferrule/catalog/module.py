@@ -21,13 +21,7 @@ M = TypeVar("M", bound=Middleware)
 
 
 class Module:
-    """A group of tools, resources and prompts.
-
-    Args:
-        scopes: What a caller needs for everything in the module, on top of each entry's own.
-        middleware: Runs around every handler in the module, the first outermost.
-        visible: Given the caller, says whether the module's entries exist for them.
-    """
+    """The base of `ferrule.Module`: all of it that needs nothing from the layers above."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What a TARGET names: a URL, or an app in a file or a module."""
+"""What a TARGET names: a URL, an app in a file or a module, or a data file that describes one."""
 
 import functools
 import importlib
@@ -16,6 +16,8 @@ import click
 if TYPE_CHECKING:
     from ferrule.app import App
     from ferrule.runtime import Runtime
+
+_DATA_SUFFIXES = (".json", ".jsonc", ".yaml", ".yml")
 
 
 class TargetError(Exception):
@@ -43,12 +45,16 @@ def split(target: str) -> tuple[Path | None, str]:
 
 
 def load_app(target: str) -> "App":
-    """Import `FILE[:NAME]` or `package.module[:NAME]`. NAME defaults to `app`."""
+    """Import `FILE[:NAME]` or `package.module[:NAME]`. NAME defaults to `app`. Or read a data file."""
     from ferrule.app import App
     from ferrule.serving import refusing_to_serve
 
     refuse_url(target)
     place, name = _place_and_name(target)
+    if (file := Path(place).expanduser()).suffix.lower() in _DATA_SUFFIXES and file.is_file():
+        app = _app_of_data(file.absolute())
+        app.file = file.absolute()
+        return app
     name = name or "app"
     mistake = f'{place} calls run() when it is imported. Put that call under `if __name__ == "__main__":`.'
     with refusing_to_serve(TargetError(mistake)):
@@ -80,6 +86,11 @@ class RuntimeFactory:
     @functools.cached_property
     def _app(self) -> "App":
         return load_app(self._target)
+
+
+def _app_of_data(file: Path) -> "App":
+    """The app that a JSON or YAML file describes. Each kind of file is told by a key that only it has."""
+    raise TargetError(f"{file} is not a kind of file that can be served.")
 
 
 def _place_and_name(target: str) -> tuple[str, str]:
