@@ -1,7 +1,13 @@
-// The official client: signs in, steps up, refreshes. Prints each URL for a browser, then its results. Usage: URL
+// The official client, 1.x or 2.x: signs in, calls, refreshes. Prints each URL for a browser, then its results.
+// Usage: URL GENERATION
 import { once } from "node:events";
 import { createServer } from "node:http";
-import { Client, StreamableHTTPClientTransport, UnauthorizedError } from "@modelcontextprotocol/client";
+
+const firstGeneration = process.argv[3] === "1";
+const parts = firstGeneration
+  ? ["index", "streamableHttp", "auth"].map((part) => `@modelcontextprotocol/sdk/client/${part}.js`)
+  : ["@modelcontextprotocol/client"];
+const { Client, StreamableHTTPClientTransport, UnauthorizedError } = Object.assign({}, ...(await Promise.all(parts.map((part) => import(part)))));
 
 const url = new URL(process.argv[2]);
 const listener = createServer((request, response) => {
@@ -44,7 +50,8 @@ async function call(name) {
       return await client.callTool({ name, arguments: {} });
     } catch (error) {
       if (!(error instanceof UnauthorizedError)) throw error;
-      await transport.finishAuth(...(await answer));
+      const [parameters] = await answer;
+      await transport.finishAuth(firstGeneration ? parameters.get("code") : parameters);
     } finally {
       await client.close();
     }
@@ -52,7 +59,7 @@ async function call(name) {
 }
 
 const first = (await call("whoami")).structuredContent;
-const refund = (await call("refund")).content[0].text;
+const refund = await call("refund").then((result) => result.content[0].text, (error) => error.message);
 const spent = kept.tokens.refresh_token;
 kept.tokens.access_token = "expired";
 const last = (await call("whoami")).structuredContent;

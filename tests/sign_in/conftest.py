@@ -1,9 +1,12 @@
 import contextlib
+import json
 from typing import Any
 
 import pytest
+from markupsafe import Markup
 
 from ferrule import App, Context, SignIn
+from ferrule.catalog.route import HttpRoute
 from tests.support.servers import in_thread
 from tests.support.sign_in import ORIGIN, SECRET, FakeProvider, Visitor
 
@@ -22,7 +25,34 @@ def app():
     async def refund() -> str:
         return "refunded"
 
+    made = app.runtime
+
+    def with_a_page(*args, **flags):
+        runtime = made(*args, **flags)
+        if runtime.sign_in:
+            runtime.routes.append(HttpRoute("/me", _page_of(runtime.sign_in), public=True))
+        return runtime
+
+    app.runtime = with_a_page
     return app
+
+
+def _page_of(sign_in):
+    """A page as Ferrule's own are made: it shows who is signed in, with a button to sign out."""
+
+    async def me(request):
+        sessions = sign_in.sessions
+        if (caller := await sessions.caller(request)) is None:
+            return sessions.sign_in(f"/me?{request.url.query}", ["operate"])
+        shown = {"issuer": caller.issuer, "subject": caller.subject, "tenant": caller.tenant}
+        text = (
+            f"<pre>{json.dumps(shown | {'scopes': sorted(caller.scopes)})}</pre>"
+            f'<form method="post" action="{sessions.sign_out_url}"><button>Sign out</button>'
+            f'<input type="hidden" name="form_token" value="{sessions.pages.form_token(request)}"></form>'
+        )
+        return sessions.pages.render(request, "notice.html", heading="Me", text=Markup(text))
+
+    return me
 
 
 @pytest.fixture

@@ -1,8 +1,9 @@
-"""The resolver is always given a look-up and a transport here, so nothing connects beyond loopback."""
+"""The resolver always gets a look-up, and a transport or proxy, so nothing connects beyond loopback."""
 
 import asyncio
 import ipaddress
 import json
+import socket
 import ssl
 import time
 from datetime import UTC, datetime, timedelta
@@ -114,6 +115,36 @@ async def test_over_real_tls_the_certificate_must_be_the_hosts(tmp_path):
         assert (await web.resolve(URL)).client_name == "Notes"
         with pytest.raises(ClientMetadataUnavailable):
             await web.resolve("https://other.example/client.json")
+
+
+async def test_behind_a_proxy_the_document_comes_through_it_by_name(tmp_path, monkeypatch):
+    async def proxy(reader, writer):
+        """It answers inside the tunnel itself, and connects nowhere."""
+        asked.append((await reader.readuntil(b"\r\n\r\n")).split()[:2])
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        await writer.start_tls(serving)
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(document()), document()))
+        await reader.read()
+        writer.transport.abort()
+
+    async def lookup(host):
+        if host == "notes.example":
+            raise socket.gaierror
+        return ["127.0.0.1"]
+
+    write_certificate("notes.example", pem := tmp_path / "host.pem")
+    asked, serving = [], ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    serving.load_cert_chain(pem)
+    async with await asyncio.start_server(proxy, "127.0.0.1") as server:
+        monkeypatch.setenv("https_proxy", f"127.0.0.1:{server.sockets[0].getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "other.example")
+        monkeypatch.setenv("SSL_CERT_FILE", str(pem))
+        resolver = ClientMetadataResolver(lookup=lookup, timeout=60)
+        assert (await resolver.resolve(URL)).client_name == "Notes"
+        with pytest.raises(InvalidClientMetadata, match="public address"):
+            await resolver.resolve("https://inside.example/client.json")
+    assert asked == [[b"CONNECT", b"notes.example:443"]]
 
 
 async def test_the_next_address_is_tried_when_one_does_not_connect():

@@ -214,3 +214,25 @@ def test_turning_registration_off_also_ends_registered_clients(start):
     assert "registration_endpoint" not in closed.send("GET", "/.well-known/oauth-authorization-server").json()
     assert closed.send("POST", "register", json={}).status_code == 404
     assert closed.authorize(client_id=client_id).status_code == 400
+
+
+def test_cursor_signs_in_with_no_setting(start):
+    visitor, uri = start(), "cursor://anysphere.cursor-mcp/oauth/callback"
+    assert visitor.register(redirect_uris=[uri]).json()["redirect_uris"] == [uri]
+    assert visitor.come_back(redirect_uri=uri).headers["location"].startswith(f"{uri}?code=")
+
+
+def test_a_server_that_cannot_fetch_documents_says_why_and_can_offer_registration_alone(start, caplog):
+    async def lookup(host):
+        raise OSError("no name server")
+
+    resolver, url = ClientMetadataResolver(lookup=lookup), "https://notes.example/client.json"
+    assert start(client_resolver=resolver).authorize(client_id=url).status_code == 503
+    assert all(words in caplog.text for words in (url, "no name server", "SIGN_IN_CLIENT_DOCUMENTS=false"))
+    visitor = start(client_resolver=resolver, client_documents=False)
+    metadata = visitor.send("GET", "/.well-known/oauth-authorization-server").json()
+    assert (metadata["client_id_metadata_document_supported"], "registration_endpoint" in metadata) == (
+        False,
+        True,
+    )
+    assert visitor.authorize(client_id=url).status_code == 400

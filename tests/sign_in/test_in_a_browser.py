@@ -17,7 +17,7 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ferrule import SignIn
+from ferrule import Auth, Context, SignIn
 from tests.support import needs
 from tests.support.browser import launched, page_server
 from tests.support.ports import steady_port
@@ -47,6 +47,7 @@ async def node(*arguments):
 class Fleet:
     origin: str
     served: list
+    issuer: str
 
     async def register(self, name, redirect_uri):
         async with httpx2.AsyncClient(trust_env=False, verify=False) as http:
@@ -68,7 +69,7 @@ class Fleet:
 
 
 @pytest.fixture
-async def fleet(app, serve):
+async def fleet(app, serve, request):
     replicas, served, turns = [], [], itertools.cycle([0, 1])
 
     async def balance(request):
@@ -95,10 +96,15 @@ async def fleet(app, serve):
                 client_secret=SECRET,
                 allow=["ada@example.com", "bob@example.com"],
                 scopes={"refunds": ["groups=finance"], "orders:read": ["*"]},
+                provider_tokens=True,
             )
-            replicas += [serve(app, resource_uri=f"{origin}/mcp", sign_in=sign_in) for _ in range(2)]
+            flags = {"resource_uri": f"{origin}/mcp", "secret_keys": "k" * 32}
+            if getattr(request, "param", None) == "only verifies":
+                flags["auth"] = Auth(server_url=sign_in.issuer)
+                sign_in = SignIn(client_id="desk", client_secret=SECRET)
+            replicas += [serve(app, sign_in=sign_in, **flags) for _ in range(2)]
             assert await provider.stdout.readline() == b"listening\n"
-            yield Fleet(origin, served)
+            yield Fleet(origin, served, f"http://127.0.0.1:{port}")
 
 
 @pytest.fixture(scope="module")
@@ -127,17 +133,28 @@ async def allow(page, url, user=None):
     return page.url
 
 
-async def test_the_typescript_client_signs_in_once_and_refreshes(fleet, page):
-    async with node("sign-in-client.mjs", f"{fleet.origin}/mcp") as client:
-        await allow(page, (await client.stdout.readline()).decode().strip(), "ada")
+@pytest.mark.parametrize("generation", [1, 2])
+@pytest.mark.parametrize(
+    ("user", "refund"), [("ada", "refunded"), ("bob", "This account does not have the scope refunds")]
+)
+async def test_the_typescript_clients_sign_in_once_and_refresh(fleet, page, generation, user, refund):
+    async with node("sign-in-client.mjs", f"{fleet.origin}/mcp", generation) as client:
+        await allow(page, (await client.stdout.readline()).decode().strip(), user)
         report = json.loads(await client.stdout.readline())
-    assert (report["first"]["claims"]["email"], report["refund"]) == ("ada@example.com", "refunded")
-    assert (report["last"]["scopes"], report["rotated"]) == (["orders:read", "refunds"], True)
+    assert report["first"]["claims"]["email"] == f"{user}@example.com"
+    assert refund in report["refund"]
+    assert (report["last"]["scopes"], report["rotated"]) == (report["first"]["scopes"], True)
     assert {turn for path, turn in fleet.served if path.startswith("/oauth/")} == {0, 1}
 
 
-async def test_the_python_client_signs_in_once(fleet, page):
-    users, url = ["ada"], f"{fleet.origin}/mcp"
+async def test_the_python_client_acts_at_the_provider_until_the_account_is_disabled(app, fleet, page):
+    users, url, wallet = ["ada"], f"{fleet.origin}/mcp", Wallet()
+
+    @app.tool
+    async def me(ctx: Context) -> str:
+        async with httpx2.AsyncClient(trust_env=False) as http:
+            headers = {"authorization": f"Bearer {await ctx.provider_token()}"}
+            return (await http.get(f"{fleet.issuer}/me", headers=headers)).json()["email"]
 
     async def open_page(url):
         await allow(page, url, users.pop(0))
@@ -147,14 +164,42 @@ async def test_the_python_client_signs_in_once(fleet, page):
 
     with page_server("Back in the app") as home:
         metadata = OAuthClientMetadata(client_name="Notes", redirect_uris=[f"{home}/done"])
-        auth = OAuthClientProvider(url, metadata, Wallet(), open_page, answer)
+        auth = OAuthClientProvider(url, metadata, wallet, open_page, answer)
         async with (
             httpx2.AsyncClient(auth=auth, trust_env=False, timeout=60) as http,
             Client(streamable_http_client(url, http_client=http)) as client,
         ):
-            assert (await client.call_tool("whoami")).structured_content["subject"] == "ada"
             assert (await client.call_tool("refund")).content[0].text == "refunded"
-    assert users == []
+            assert (await client.call_tool("me")).content[0].text == "ada@example.com"
+    async with httpx2.AsyncClient(trust_env=False, timeout=60) as http:
+
+        async def refresh(token):
+            form = {
+                "grant_type": "refresh_token",
+                "refresh_token": token,
+                "client_id": wallet.client.client_id,
+            }
+            form["client_secret"] = wallet.client.client_secret or ""
+            return (await http.post(f"{fleet.origin}/oauth/token", data=form)).json()
+
+        # This provider revokes a grant whose refresh token is used twice.
+        racing = await asyncio.gather(*(refresh(wallet.tokens.refresh_token) for _ in range(4)))
+        tokens = await refresh(racing[0]["refresh_token"])
+        await http.post(f"{fleet.issuer}/disable/ada")
+        assert (await refresh(tokens["refresh_token"]))["error"] == "invalid_grant"
+
+
+@pytest.mark.parametrize("fleet", ["signs in", "only verifies"], indirect=True)
+async def test_a_browser_signs_in_to_our_own_pages_and_out_again(fleet, page):
+    await page.goto(f"{fleet.origin}/me?tab=1")
+    await page.locator("[name=user]").fill("ada")
+    await page.get_by_role("button", name="Log in").click()
+    await page.wait_for_url(f"{fleet.origin}/me?tab=1")
+    caller = json.loads(await page.locator("pre").inner_text())
+    assert (caller["issuer"], caller["subject"], "refunds" in caller["scopes"]) == (fleet.issuer, "ada", True)
+    await page.get_by_role("button", name="Sign out").click()
+    await page.get_by_role("heading", name="You are signed out").wait_for()
+    assert (await page.request.get(f"{fleet.origin}/me", max_redirects=0)).status == 303
 
 
 async def test_the_conformance_runner_passes_the_authorization_server(fleet, page, tmp_path):

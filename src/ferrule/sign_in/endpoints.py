@@ -71,6 +71,7 @@ class Endpoints:
 
     async def aclose(self) -> None:
         """Close the connections to other servers."""
+        await self.provider_access.finish()
         await self._provider.aclose()
         await self._authenticator.aclose()
 
