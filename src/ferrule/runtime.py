@@ -6,12 +6,13 @@ import contextvars
 import dataclasses
 import logging
 from collections import ChainMap
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, MutableMapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, MutableMapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any
 
 from mcp.server.lowlevel import Server
 
+from ferrule.caller import Caller
 from ferrule.catalog import Catalog
 from ferrule.console.routes import page_routes
 from ferrule.errors import StoreError, StoreUnavailable
@@ -166,7 +167,7 @@ class Runtime:
         self.sign_in = self._make_sign_in() if settings.sign_in.active else None
         """None unless browsers can sign in. It has their `sessions`, and the operator's `sign_ins`."""
         if self.sign_in and settings.sign_in.provider_tokens:
-            executor.provider_token = self.sign_in.provider_token
+            self.use_provider_tokens(self.sign_in.provider_token)
         self.guard = self._make_guard() if settings.auth.active or settings.sign_in.active else None
         access.protected = self.guard is not None and self.guard.protects
 
@@ -238,6 +239,10 @@ class Runtime:
     def use_clock(self, clock: Clock) -> None:
         """Let waits go by another clock. Call it before the runtime starts."""
         self._waits.clock = self.signals.clock = self.tasks.lifecycle.clock = clock
+
+    def use_provider_tokens(self, source: Callable[[Caller | None], Awaitable[str]]) -> None:
+        """Set what answers `ctx.provider_token()`."""
+        self._executor.provider_token = source
 
     def begin_shutdown(self) -> None:
         """Set `closing`, end the idle streams and hand over the tasks."""

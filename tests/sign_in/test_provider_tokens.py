@@ -13,8 +13,9 @@ import anyio
 import pytest
 from starlette.responses import JSONResponse
 
-from ferrule import Auth, Context, SignIn, Step, ToolError
+from ferrule import Auth, Caller, Context, SignIn, Step, ToolError
 from ferrule.errors import SettingsError
+from ferrule.testing import Client
 from tests.support.issuer import AUDIENCE, Issuer
 from tests.support.servers import in_thread
 from tests.support.sign_in import BOB, ORIGIN
@@ -162,6 +163,12 @@ def test_it_needs_the_setting_and_the_setting_needs_keys(app, start, settings, s
     assert "SIGN_IN_PROVIDER_TOKENS=true" in caplog.text
     with pytest.raises(SettingsError, match="MCP_SECRET_KEYS"):
         app.replica(sign_in=settings(provider_tokens=True))
+
+
+def test_the_test_client_gives_a_stand_in(app, seen):
+    with Client(app, caller=Caller("ada")) as client:
+        client.call("act")
+    assert seen == ["provider-token-for-ada"]
 
 
 class Exchanger(Issuer):

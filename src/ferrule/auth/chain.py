@@ -10,7 +10,7 @@ from typing import Any
 from ferrule.auth import policy
 from ferrule.auth.claims import EXPIRED, ClaimRules
 from ferrule.auth.issuer_tokens import Introspection, SignedTokens
-from ferrule.auth.provider import Provider
+from ferrule.auth.provider import ProviderClient
 from ferrule.auth.refusal import Refusal, unavailable
 from ferrule.auth.verifier import InvalidToken, Verifier, VerifierUnavailable
 from ferrule.caller import Caller
@@ -23,7 +23,7 @@ MAX_TOKEN_LENGTH = 16 * 1024
 OUTAGE_LOG_SECONDS = 10
 
 
-class Chain:
+class VerifierChain:
     """Tries each verifier in turn. The first that accepts a token wins."""
 
     def __init__(self, verifiers: Sequence[Verifier], implied_scopes: Mapping[str, Sequence[str]]) -> None:
@@ -76,7 +76,9 @@ def _invalid(reason: str) -> Refusal:
     return Refusal(401, reason or "The token is not valid.", error="invalid_token")
 
 
-def issuer_verifiers(auth: Auth, resource_uri: str, provider: Provider) -> list[SignedTokens | Introspection]:
+def issuer_verifiers(
+    auth: Auth, resource_uri: str, provider: ProviderClient
+) -> list[SignedTokens | Introspection]:
     """What checks the tokens of the configured issuer."""
     issuer = policy.issuer_of(auth)
     if issuer is None:

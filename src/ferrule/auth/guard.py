@@ -15,8 +15,8 @@ from starlette.routing import Route
 from ferrule import audit
 from ferrule.auth import policy, presets
 from ferrule.auth.api_keys import ApiKeys
-from ferrule.auth.chain import Chain, issuer_verifiers
-from ferrule.auth.provider import Provider
+from ferrule.auth.chain import VerifierChain, issuer_verifiers
+from ferrule.auth.provider import ProviderClient
 from ferrule.auth.rate_limit import RateLimit
 from ferrule.auth.refusal import Refusal, not_permitted, unavailable
 from ferrule.auth.resource_metadata import metadata_routes, metadata_url
@@ -80,7 +80,7 @@ class Guard:
         policy.validate(auth, signs_in)
         self.protects = policy.protects(auth, signs_in)
         self._required = self.protects and auth.required is not False
-        self._provider = Provider()
+        self._provider = ProviderClient()
         self._rate_limit = RateLimit(auth.rate_limit, store) if auth.rate_limit else None
         self._own_verifiers: list[Verifier] = list(auth.verifiers)
         if auth.api_keys:
@@ -89,11 +89,11 @@ class Guard:
     # The next two wait for first use, because mounting an app changes its address.
 
     @cached_property
-    def _chain(self) -> Chain:
+    def _chain(self) -> VerifierChain:
         # Our own come first, so that a key or token of ours is never sent out for introspection.
         others = issuer_verifiers(self._auth, self._address.resource_uri, self._provider)
         rest = self._sign_in.verifiers(others) if self._sign_in else others
-        return Chain([*self._own_verifiers, *rest], self._auth.implied_scopes)
+        return VerifierChain([*self._own_verifiers, *rest], self._auth.implied_scopes)
 
     @cached_property
     def _servers(self) -> list[str]:
@@ -139,7 +139,7 @@ class Guard:
     async def check(self) -> list[str]:
         """What stands in the way of verifying a token now."""
         problems = self._address_problems() + (await self._sign_in.check() if self._sign_in else [])
-        async with contextlib.aclosing(Provider()) as provider:
+        async with contextlib.aclosing(ProviderClient()) as provider:
             for verifier in issuer_verifiers(self._auth, self._address.resource_uri, provider):
                 try:
                     await verifier.check()

@@ -10,7 +10,7 @@ import jwt
 
 from ferrule.auth.claims import ClaimRules
 from ferrule.auth.key_set import ALGORITHMS, KeySet, fits
-from ferrule.auth.provider import Provider
+from ferrule.auth.provider import ProviderClient
 from ferrule.auth.verifier import InvalidToken, TokenCache, VerifierUnavailable, fingerprint
 from ferrule.caller import Caller
 
@@ -23,7 +23,7 @@ class SignedTokens:
     def __init__(
         self,
         rules: ClaimRules,
-        provider: Provider,
+        provider: ProviderClient,
         fetch_keys: Callable[[], Awaitable[dict[str, Any]]] | None,
         secret: str | None,
     ) -> None:
@@ -81,7 +81,9 @@ _OUR_OWN = ("fat_", "frt_")
 class Introspection:
     """Verifies tokens that only their issuer can read."""
 
-    def __init__(self, rules: ClaimRules, provider: Provider, url: str, client_id: str, secret: str) -> None:
+    def __init__(
+        self, rules: ClaimRules, provider: ProviderClient, url: str, client_id: str, secret: str
+    ) -> None:
         self._rules = rules
         self._provider = provider
         self._url = url

@@ -9,7 +9,7 @@ from typing import Any
 
 from jwt import PyJWK, PyJWTError, api_jws
 
-from ferrule.auth.provider import Provider
+from ferrule.auth.provider import ProviderClient
 from ferrule.auth.verifier import VerifierUnavailable
 
 logger = logging.getLogger("ferrule.auth")
@@ -35,7 +35,7 @@ class KeySet:
 
     def __init__(
         self,
-        provider: Provider,
+        provider: ProviderClient,
         fetch: Callable[[], Awaitable[dict[str, Any]]],
         on_change: Callable[[], None] = lambda: None,
     ) -> None:

@@ -43,7 +43,7 @@ def is_secure_url(url: object) -> bool:
     return parts.scheme == "https"
 
 
-class Provider:
+class ProviderClient:
     """An HTTP client for one server's requests to identity providers."""
 
     def __init__(self) -> None:

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Scope
 from ferrule.app import App
 from ferrule.auth import InvalidToken
 from ferrule.caller import Caller
+from ferrule.errors import ToolError
 from ferrule.settings import Auth, SignIn
 from ferrule.store import Store
 
@@ -31,6 +32,8 @@ class InProcessServer(httpx2.AsyncBaseTransport):
         auth = auth.model_copy(update={"verifiers": (self, *auth.verifiers)})
         flags = {"run_tasks": True, **flags, "auth": auth, "sign_in": SignIn()}
         self.replicas = [app.replica(store, **flags) for _ in range(replicas)]
+        for replica in self.replicas:
+            replica.runtime.use_provider_tokens(_stand_in_token)
         self.runtime = self.replicas[0].runtime
         self.url = httpx2.URL(self.runtime.resource_uri).copy_with(path=self.runtime.settings.path)
         self._turns = itertools.cycle(self.replicas)
@@ -71,6 +74,12 @@ class InProcessServer(httpx2.AsyncBaseTransport):
             await stream.aclose()
             raise
         return httpx2.Response(start["status"], headers=start.get("headers", []), stream=stream)
+
+
+async def _stand_in_token(caller: Caller | None) -> str:
+    if caller is None:
+        raise ToolError("This needs a user who has signed in.")
+    return f"provider-token-for-{caller.subject}"
 
 
 class _ResponseStream(httpx2.AsyncByteStream):

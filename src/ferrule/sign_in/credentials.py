@@ -16,7 +16,7 @@ from ferrule.auth.client_metadata import (
     InvalidClientMetadata,
 )
 from ferrule.auth.key_set import KeySet
-from ferrule.auth.provider import Provider
+from ferrule.auth.provider import ProviderClient
 from ferrule.auth.verifier import VerifierUnavailable
 from ferrule.sign_in.clients import ClientRegistry, has_document
 from ferrule.sign_in.config import ServerConfig
@@ -43,7 +43,7 @@ class ClientAuthenticator:
         self._config = config
         self._clients = clients
         self._grants = grants
-        self._provider = Provider()
+        self._provider = ProviderClient()
         self._key_sets: OrderedDict[str, KeySet] = OrderedDict()
 
     async def aclose(self) -> None:

@@ -12,7 +12,7 @@ from urllib.parse import quote
 from pydantic import BaseModel, ConfigDict, Field
 
 from ferrule.auth.key_set import RETRY_SECONDS
-from ferrule.auth.provider import NoDocument, Provider
+from ferrule.auth.provider import NoDocument, ProviderClient
 from ferrule.auth.verifier import VerifierUnavailable
 from ferrule.sign_in.config import ServerConfig
 from ferrule.sign_in.oauth import derive, digest
@@ -82,7 +82,7 @@ class IdentityProvider(ABC):
     def __init__(self, config: ServerConfig, scopes: Sequence[str]) -> None:
         self.issuer = config.provider_issuer
         self.scopes = list(dict.fromkeys(scopes))
-        self.http = Provider()
+        self.http = ProviderClient()
         self._config = config
         self._client_id = str(config.settings.client_id)
         self._discovery: asyncio.Task[dict[str, Any]] | None = None

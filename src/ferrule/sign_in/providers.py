@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import jwt
 
 from ferrule.auth import presets
-from ferrule.auth.chain import Chain, issuer_verifiers
+from ferrule.auth.chain import VerifierChain, issuer_verifiers
 from ferrule.auth.key_set import KeySet
 from ferrule.auth.provider import NoDocument, is_secure_url
 from ferrule.auth.refusal import Refusal
@@ -183,7 +183,7 @@ class TokenIssuer(IdentityProvider):
     def __init__(self, config: ServerConfig) -> None:
         super().__init__(config, ())
         verifiers = issuer_verifiers(config.auth, config.resource, self.http)
-        self._chain = Chain(verifiers, config.auth.implied_scopes)
+        self._chain = VerifierChain(verifiers, config.auth.implied_scopes)
 
     async def exchange(self, tokens: ProviderTokens) -> ProviderTokens:
         """Trade the caller's token for one to another API: RFC 8693, or Entra's on-behalf-of."""
