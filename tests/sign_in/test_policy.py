@@ -62,7 +62,7 @@ def test_a_denied_address_stays_out_however_it_is_spelled(start, rule, email):
 def test_a_deny_rule_on_a_claim_that_was_not_sent_keeps_the_user_out(start, caplog, rule, missing):
     visitor, user = start(allow="*", deny=rule), ADA | {"a": {"b": "d"}}
     assert visitor.come_back(user).status_code == 303
-    assert visitor.come_back(user | {missing: None}).status_code == 403
+    assert [visitor.come_back(user | {missing: gone}).status_code for gone in (None, "")] == [403, 403]
     assert f"the rule {rule} in SIGN_IN_DENY cannot be checked" in caplog.text
 
 

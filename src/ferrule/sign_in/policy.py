@@ -137,7 +137,7 @@ def _claim_of(rule: str) -> str:
 def _gap(rule: str, claims: Claims) -> str | None:
     """Says so if the claim that a rule is about was not sent."""
     name = _claim_of(rule)
-    if rule == "*" or claim(claims, name) is not None:
+    if rule == "*" or claim(claims, name) not in (None, ""):
         return None
     if claim(claims, f"_claim_names.{name}") or (name == "groups" and claims.get("hasgroups")):
         return f"the provider left the {name} claim out, as it does for a user in too many (group overage)"
