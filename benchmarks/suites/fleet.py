@@ -17,11 +17,14 @@ from tests.support.postgres import cluster
 
 DELAY_SECONDS = 0.005
 WORKERS = (1, 2, 4, 8)
-# With few slots a worker waits for the database, so that two cores can show eight workers.
-FEW_SLOTS, DEFAULT_SLOTS = 2, 100
+# With one slot a worker waits for the database, so that two cores can show eight workers.
+FEW_SLOTS, DEFAULT_SLOTS = 1, 100
 _SCHEMA = schema_name("bench")
 _SAMPLE = f"""SELECT ({_SCHEMA}.queue_stats() ->> 0)::int,
-    (SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock')"""
+    count(*) FILTER (WHERE holder.application_name <> waiter.application_name), count(*)
+    FROM pg_stat_activity waiter JOIN pg_stat_activity holder ON holder.pid = (
+        CASE WHEN waiter.wait_event_type = 'Lock' THEN pg_blocking_pids(waiter.pid) END
+    )[1]"""
 _DONE = f"SELECT count(*) FROM {_SCHEMA}.tasks WHERE status = 'completed'"
 
 
@@ -41,11 +44,11 @@ async def _measure(postgres, workers, slots, seconds):
         async def sample(seconds):
             waiting, ends = [], time.monotonic() + seconds
             while time.monotonic() < ends:
-                depth, locked = await (await observer.execute(_SAMPLE)).fetchone()
+                depth, *locked = await (await observer.execute(_SAMPLE)).fetchone()
                 short.set() if depth < 2 * len(workers) * max(slots, 10) else short.clear()
                 waiting.append(locked)
                 await asyncio.sleep(0.05)
-            return sum(waiting) / len(waiting)
+            return [sum(column) / len(waiting) for column in zip(*waiting, strict=True)]
 
         async def totals():
             [done] = await (await observer.execute(_DONE)).fetchone()
@@ -62,7 +65,7 @@ async def _measure(postgres, workers, slots, seconds):
             done, elapsed, database, own = (b - a for a, b in zip(before, await totals(), strict=True))
             for client in clients:
                 client.cancel()
-    return done / elapsed, waiting, busy, 1000 * own / done, 1000 * database / done
+    return done / elapsed, *waiting, busy, 1000 * own / done, 1000 * database / done
 
 
 def scaling(plan):
@@ -80,6 +83,7 @@ def scaling(plan):
                     workers = []
                     for count in counts:
                         while len(workers) < count:
+                            env["PGAPPNAME"] = f"worker {len(workers)}"
                             worker = servers.ferrule(
                                 env, app="benchmarks.apps.reporting", cores=machine.CORES
                             )
@@ -99,7 +103,8 @@ def scaling(plan):
     ]
     columns = [
         "tasks a second",
-        "sessions waiting for a lock",
+        "sessions waiting for another worker's lock",
+        "for any lock",
         "CPU busy, %",
         "workers' CPU, ms a task",
         "database's CPU, ms a task",

@@ -9,12 +9,14 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import asyncpg
 import psycopg
 import pytest
 
 from ferrule.errors import StoreError
 from ferrule.store import Event, LeaseLost, Task, store_for
 from ferrule.store.postgres.jobs import Jobs
+from ferrule.store.postgres.schema import schema_name
 from ferrule.testing.contract.base import (
     BRIEF,
     claim_one,
@@ -261,6 +263,30 @@ async def test_data_in_format_1_is_carried_on(opened, postgres, url):
     assert (await store.get_task("done")).detail == '{"result": 42}'
     assert await store.get("keys", "sealing") == "kept"
     assert (await create(store, "new")).status == "working"
+
+
+async def test_a_replica_of_format_1_records_its_step_and_is_then_told_to_upgrade(opened, postgres, url):
+    postgres.sql(FORMAT_1.read_text("utf-8"), url)
+    schema = schema_name("desk")
+    old = await asyncpg.connect(url)
+    try:
+        [(task_id, token, _)] = await old.fetch(f"SELECT * FROM {schema}.claim_tasks('{{export}}', 1, 3600)")
+        parked = await old.fetch(f"SELECT id FROM {schema}.tasks WHERE status = 'input_required'")
+        store = await opened()
+        assert await old.fetchval(f"SELECT {schema}.append($1, $2, '{{last}}', '{{1}}')", task_id, token)
+        for call in (
+            "epoch()",
+            "claim_tasks('{export}', 1, 1)",
+            "renew('{}', '{}', 1)",
+            "get_task('done', 1)",
+        ):
+            with pytest.raises(asyncpg.CannotConnectNowError, match="Upgrade this replica"):
+                await old.fetch(f"SELECT * FROM {schema}.{call}")
+    finally:
+        await old.close()
+    assert (await store.journal(task_id))["last"] == "1"
+    assert (await store.queue_stats()).parked == len(parked)
+    assert await claimed_ids(store) == ["queued"], "the old replica's lease stands until it runs out"
 
 
 async def test_a_migrated_schema_is_like_a_new_one(opened, postgres, url):
