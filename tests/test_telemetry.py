@@ -83,6 +83,10 @@ def test_metrics_count_calls_errors_the_queue_and_streams(app, serve, connect, r
         next(stream)
         assert [point.value for point in points("ferrule.streams.open")] == [1]
     eventually(lambda: [point.value for point in points("ferrule.tasks.queued")] == [1])
+    [[wait], [parked], [failed]] = (
+        points(f"ferrule.tasks.{name}") for name in ("oldest_wait", "parked", "failed")
+    )
+    assert (wait.value > 0, parked.value, failed.value) == (True, 0, 0)
 
 
 @pytest.mark.parametrize("parent", [{}, {"traceparent": f"00-{TRACE}-{PARENT}-01"}])

@@ -334,9 +334,9 @@ class Runtime:
     async def _measure_queue(self) -> None:
         while True:
             try:
-                self._telemetry.queue_depth = await (await self.store()).queue_depth()
+                self._telemetry.queue = (await (await self.store()).queue_stats())._asdict()
             except StoreError:
-                self._telemetry.queue_depth = None
+                self._telemetry.queue = {}
             await asyncio.sleep(_QUEUE_DEPTH_SECONDS)
 
     def _start_worker(self) -> None:

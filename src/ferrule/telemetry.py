@@ -21,7 +21,8 @@ class Telemetry:
         self, tracer_provider: trace.TracerProvider | None, meter_provider: metrics.MeterProvider | None
     ) -> None:
         self.tracing = self.metering = False
-        self.queue_depth: int | None = None
+        self.queue: Mapping[str, float | None] = {}
+        """The store's latest `QueueStats`. Empty while the store is down."""
         self._providers = tracer_provider, meter_provider
 
     def start(self, streams: Callable[[], int], running_tasks: Callable[[], int]) -> None:
@@ -45,7 +46,10 @@ class Telemetry:
         for name, unit, read in (
             ("ferrule.streams.open", "{stream}", streams),
             ("ferrule.tasks.running", "{task}", running_tasks),
-            ("ferrule.tasks.queued", "{task}", lambda: self.queue_depth),
+            ("ferrule.tasks.queued", "{task}", lambda: self.queue.get("depth")),
+            ("ferrule.tasks.oldest_wait", "s", lambda: self.queue.get("oldest_wait")),
+            ("ferrule.tasks.parked", "{task}", lambda: self.queue.get("parked")),
+            ("ferrule.tasks.failed", "{task}", lambda: self.queue.get("failed")),
         ):
             meter.create_observable_gauge(name, [_observer(read)], unit)
 
@@ -128,7 +132,7 @@ def _is_real(provider: object) -> bool:
 
 
 def _observer(
-    read: Callable[[], int | None],
+    read: Callable[[], float | None],
 ) -> Callable[[metrics.CallbackOptions], list[metrics.Observation]]:
     return lambda _: [] if (value := read()) is None else [metrics.Observation(value)]
 

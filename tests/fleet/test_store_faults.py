@@ -46,7 +46,7 @@ def settled(wire, task):
 
 def agree(wire, task):
     [key] = settled(wire, task)["inputRequests"]
-    answer = {key: {"action": "accept", "content": {}}}
+    answer = {key: {"action": "accept", "content": {"value": True}}}
     wire.result("tasks/update", {"taskId": task["taskId"], "inputResponses": answer})
 
 
@@ -127,10 +127,10 @@ def test_a_task_whose_journal_cannot_be_read_fails_alone(serve, client):
         async def journal(self, run_or_task_id):
             raise StoreUnavailable("It did not answer in time.")
 
-    app = App("archive", store=Failing(), store_url="")
+    app = App("archive", store=Failing())
     for name in ("large", "small"):
         app.tool(lambda: "done", name=name, task="required")
-    wire = client(serve(app))
+    wire = client(serve(app, store_url=None))
     large, small = wire.call("large"), wire.call("small")
     assert "recorded steps could not be read" in settled(wire, large)["error"]["message"]
     assert settled(wire, small)["status"] == "completed"

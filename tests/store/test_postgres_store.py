@@ -271,7 +271,14 @@ async def test_a_replica_of_format_1_records_its_step_and_is_then_told_to_upgrad
     old = await asyncpg.connect(url)
     try:
         [(task_id, token, _)] = await old.fetch(f"SELECT * FROM {schema}.claim_tasks('{{export}}', 1, 3600)")
-        parked = await old.fetch(f"SELECT id FROM {schema}.tasks WHERE status = 'input_required'")
+        for name, status, detail in [
+            ("parked", "input_required", "{}"),
+            ("errored", "completed", json.dumps({"result": {"text": "\0", "isError": True}})),
+        ]:
+            given = "$1, 'bob', 'export', '{}', NULL, '{}', NULL, '{}', '{}', 9, 9"
+            await old.execute(f"SELECT {schema}.create_task({given})", name)
+            change = f"{schema}.update_task(id, 0, NULL, job, $2, NULL, $3, 5e9, 1)"
+            await old.execute(f"SELECT {change} FROM {schema}.tasks WHERE id = $1", name, status, detail)
         store = await opened()
         assert await old.fetchval(f"SELECT {schema}.append($1, $2, '{{last}}', '{{1}}')", task_id, token)
         for call in (
@@ -285,8 +292,9 @@ async def test_a_replica_of_format_1_records_its_step_and_is_then_told_to_upgrad
     finally:
         await old.close()
     assert (await store.journal(task_id))["last"] == "1"
-    assert (await store.queue_stats()).parked == len(parked)
-    assert await claimed_ids(store) == ["queued"], "the old replica's lease stands until it runs out"
+    assert (await store.queue_stats())[2:] == (1, 1)
+    await move(store, "parked", "working")
+    assert set(await claimed_ids(store)) == {"queued", "parked"}, "the old replica's lease still stands"
 
 
 async def test_a_migrated_schema_is_like_a_new_one(opened, postgres, url):

@@ -17,6 +17,7 @@ COMMANDS = {
     "check": "check:command",
     "tasks": "tasks:command",
     "signal": "signal:command",
+    "reseal": "reseal:command",
     "sign-ins": "sign_ins:command",
     "install": "install:command",
 }
