@@ -18,7 +18,7 @@ from tests.support.servers import Process
 from tests.support.wire import ASKABLE, TASKS, Wire, eventually
 
 RELEASE = "afc963c"
-YES = {"action": "accept", "content": {"value": True}}
+YES = {"action": "accept", "content": {"confirm": True}}
 
 APP = """
 import asyncio

@@ -46,7 +46,7 @@ def settled(wire, task):
 
 def agree(wire, task):
     [key] = settled(wire, task)["inputRequests"]
-    answer = {key: {"action": "accept", "content": {"value": True}}}
+    answer = {key: {"action": "accept", "content": {"confirm": True}}}
     wire.result("tasks/update", {"taskId": task["taskId"], "inputResponses": answer})
 
 

@@ -23,6 +23,10 @@ def command(target: str, as_json: bool) -> None:
 
     Servers can go on running, and it can be stopped and run again. The exit code is 1 if a value is sealed
     under a key that is not in the list.
+
+    \b
+    Example:
+      MCP_SECRET_KEYS=$NEW,$OLD ferrule reseal server.py
     """
 
     async def reseal(runtime: "Runtime") -> Counter[str]:
