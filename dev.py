@@ -86,7 +86,7 @@ def install(dev):
     wanted = ["--editable", "."]
     if dev:
         groups = tomllib.loads(project.read_text(encoding="utf-8"))["dependency-groups"]
-        wanted = ["--editable", ".[postgres]", *groups["dev"]]
+        wanted = ["--editable", ".[postgres,search]", *groups["dev"]]
     say("installing packages")
     require("install packages", PYTHON, "-m", "pip", "install", "-q", "--disable-pip-version-check", *wanted)
     stamps[0].write_text(fingerprint(project))

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from ferrule.app import App
     from ferrule.caller import Caller
     from ferrule.catalog import Audio, Depends, File, Image, Link, Message, Result, View
+    from ferrule.catalog.upload import Upload
     from ferrule.errors import Declined, DefinitionError, NotFound, ToolError
     from ferrule.module import Module
     from ferrule.runs.approvals import ApprovalRequest
@@ -37,6 +38,7 @@ _HOMES = {
     "ferrule.runs.retries": ("Step",),
     "ferrule.catalog": ("Audio", "Depends", "File", "Image", "Link", "Message", "Result", "View"),
     "ferrule.module": ("Module",),
+    "ferrule.catalog.upload": ("Upload",),
     "ferrule.errors": ("Declined", "DefinitionError", "NotFound", "ToolError"),
     "ferrule.settings": ("Auth", "SignIn"),
 }
@@ -63,5 +65,6 @@ __all__ = [
     "SignIn",
     "Step",
     "ToolError",
+    "Upload",
     "View",
 ]

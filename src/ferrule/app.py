@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import pkgutil
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from pathlib import Path
@@ -18,7 +19,6 @@ from ferrule.module import Module
 from ferrule.runs.approvals import ApprovalRequest
 from ferrule.runs.awaiting import Done, running_loop
 from ferrule.runs.signals import channel_of
-from ferrule.runs.tasks.waiting import add_waiting_tools
 from ferrule.runtime import AppDefinition, Runtime
 from ferrule.settings import Settings, SettingsOptions, load_settings
 from ferrule.store import Store
@@ -93,8 +93,8 @@ class App(Module):
         self._providers = tracer_provider, meter_provider
         self._running: dict[Runtime, asyncio.AbstractEventLoop] = {}
         self._own_replica: Replica | None = None
-        self._has_waiting_tools = False
-        self.catalog.watchers.append(self._offer_waiting_tools)
+        self._own_tools: set[str] = set()
+        self.catalog.watchers.append(self._offer_own_tools)
         if self._definition.extensions:
             from ferrule.protocol.extensions import declare_tools
 
@@ -207,7 +207,7 @@ class App(Module):
             stack.callback(self._running.pop, runtime)
             for lifespan in self.catalog.lifespans():
                 await stack.enter_async_context(lifespan())
-            self._offer_waiting_tools("tools")
+            self._offer_own_tools("tools")
             yield
 
     def _on_runtime(self, work: Callable[[Runtime], Awaitable[object]]) -> Coroutine[Any, Any, None]:
@@ -233,12 +233,23 @@ class App(Module):
             return do()
         return Done()
 
-    def _offer_waiting_tools(self, kind: str) -> None:
-        if kind != "tools" or self._has_waiting_tools or not self._running:
+    def _offer_own_tools(self, kind: str) -> None:
+        """Declare Ferrule's own tools once something needs them."""
+        if kind != "tools" or not self._running:
             return
-        if any(tool.durable for tool in self.catalog.tools.values()):
-            self._has_waiting_tools = True
-            add_waiting_tools(self)
+        tools, settings = self.catalog.tools.values(), [runtime.settings for runtime in self._running.copy()]
+        needs: dict[str, Callable[[], object]] = {
+            "ferrule.runs.tasks.waiting:add_waiting_tools": lambda: any(tool.durable for tool in tools),
+            "ferrule.runs.tool_search:add_search_tools": lambda: any(each.tool_search for each in settings),
+            "ferrule.runs.read_result:add_reading_tool": lambda: (
+                any(each.max_result_tokens for each in settings)
+                or any(tool.max_result_tokens for tool in tools)
+            ),
+        }
+        for declare, is_needed in needs.items():
+            if declare not in self._own_tools and is_needed():
+                self._own_tools.add(declare)
+                pkgutil.resolve_name(declare)(self)
 
 
 @contextlib.asynccontextmanager

@@ -29,9 +29,11 @@ from ferrule.runs.clock import Clock
 from ferrule.runs.dependencies import Dependencies
 from ferrule.runs.drivers import CallDriver
 from ferrule.runs.executor import Executor
+from ferrule.runs.files import FileStore
 from ferrule.runs.leases import LeaseRenewer
 from ferrule.runs.links import Links
 from ferrule.runs.once import OnceDriver
+from ferrule.runs.results import Results
 from ferrule.runs.rounds import RoundDriver
 from ferrule.runs.signals import Signals
 from ferrule.runs.steps import StepRunner
@@ -133,7 +135,12 @@ class Runtime:
         self.signals = Signals(settings, clock, self.store)
         self._waits = waits = Waits(settings, clock, self.signals, self.events)
         lifecycle = Lifecycle(settings.task_retention_seconds, settings.task_input_timeout_seconds, clock)
-        self._access = access = Access(self.catalog)
+        search = None
+        if settings.tool_search:
+            from ferrule.catalog.search import ToolSearch
+
+            search = ToolSearch(settings.search_model)
+        self._access = access = Access(self.catalog, search, settings.max_result_tokens)
         self._loopback: LoopbackServer | None = None
         self.links = Links(
             self.address,
@@ -156,8 +163,9 @@ class Runtime:
         self._threads = threads = Threads(settings.max_threads)
         self._dependencies = dependencies = Dependencies(self._overrides, threads.run)
         steps = StepRunner(settings, threads, dependencies, telemetry, self._stepped)
+        results = Results(settings, access, self.links, FileStore(settings, self.store))
         self._executor = executor = Executor(
-            settings, access, threads, dependencies, steps, waits, approvals, telemetry
+            settings, access, threads, dependencies, steps, waits, approvals, results, telemetry
         )
         self._leases = LeaseRenewer(settings.lease_seconds, settings.hang_seconds)
         self._once = OnceDriver(settings, executor, self._leases, tasks, self.store)
@@ -218,6 +226,9 @@ class Runtime:
             stack.push_async_callback(self._dependencies.aclose)
             self._check()
             self._observe()
+            if (search := self._access.search) is not None:
+                stack.callback(search.close)
+                search.index(self._access.summary.searchable)
             if self.guard is not None:
                 await stack.enter_async_context(self.guard.running())
             if self._extensions_lifespan is not None:
@@ -304,7 +315,7 @@ class Runtime:
             from ferrule.console.loopback import LoopbackServer
 
             pages = (page.route for page in self.routes if page.public)
-            self._loopback = LoopbackServer(pages, self.settings.max_request_bytes)
+            self._loopback = LoopbackServer(pages)
         return self._loopback.origin
 
     async def _chores(self, store: Store) -> None:

@@ -22,7 +22,12 @@ def test_the_keywords_are_the_settings():
     assert options.keys() == Settings.model_fields.keys() - {"era_source"}
     for name, hint in options.items():
         declared, accepted = Settings.model_fields[name].annotation, get_args(hint)
-        if get_origin(declared) is tuple or name in ("protocol_era", "resource_uri", "store_url"):
+        if get_origin(declared) is tuple or name in (
+            "protocol_era",
+            "resource_uri",
+            "store_url",
+            "search_model",
+        ):
             assert str in accepted, name
         else:
             assert accepted == (declared, type(None)), name

@@ -1,12 +1,16 @@
 """What a handler returns when a plain value is not enough."""
 
 import base64
+import functools
 import mimetypes
 import os
 import re
+import shutil
+import tempfile
+import weakref
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, BinaryIO, Literal, get_args
 from urllib.parse import quote
 
 import mcp_types
@@ -20,6 +24,7 @@ Wire = dict[str, Any]
 UNSET: Any = object()
 BINARY = "application/octet-stream"
 
+_IN_MEMORY_BYTES = 1024 * 1024
 _SIGNATURES = {
     "image/png": rb"\x89PNG",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -54,20 +59,42 @@ class Audio(_Media):
 
 
 class File:
-    """A resource embedded in a result: text, bytes, or the content of a `Path`."""
+    """A file in a result: text, bytes, or the content of a `Path`. A tool's large file becomes a link."""
+
+    copy: BinaryIO | None = None
+    """A large file waits in a temporary one, so that it takes no memory and its path can be deleted."""
 
     def __init__(
         self, data: str | bytes | os.PathLike[str], uri: str | None = None, mime_type: str | None = None
     ) -> None:
-        if isinstance(data, os.PathLike):
-            path = Path(data)
-            # Only the name: the folders would tell clients about the server's disk.
-            uri = uri or f"file:///{quote(path.name)}"
-            mime_type = mime_type or mimetypes.guess_type(path.name)[0]
-            data = _read(path, mime_type or BINARY)
-        self.data = data
-        self.uri = uri
-        self.mime_type = mime_type
+        if not isinstance(data, os.PathLike):
+            self.data, self.uri, self.mime_type = data, uri, mime_type
+            return
+        path = Path(data)
+        # Only the name: the folders would tell clients about the server's disk.
+        self.uri = uri or f"file:///{quote(path.name)}"
+        self.mime_type = mime_type or mimetypes.guess_type(path.name)[0]
+        with path.open("rb") as source:
+            if path.stat().st_size <= _IN_MEMORY_BYTES:
+                self.data = _decoded(source.read(), self.mime_type or BINARY)
+                return
+            self.copy = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self.copy.close)
+            shutil.copyfileobj(source, self.copy)
+
+    @functools.cached_property
+    def data(self) -> str | bytes:
+        """The content."""
+        assert self.copy is not None
+        self.copy.seek(0)
+        return _decoded(self.copy.read(), self.mime_type or BINARY)
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        if self.copy is not None:
+            return self.copy.seek(0, os.SEEK_END)
+        return len(self.data.encode(errors="replace") if isinstance(self.data, str) else self.data)
 
 
 @dataclass(frozen=True)
@@ -189,8 +216,7 @@ def _block(item: Any) -> Wire:
     )
 
 
-def _read(path: Path, mime_type: str) -> str | bytes:
-    data = path.read_bytes()
+def _decoded(data: bytes, mime_type: str) -> str | bytes:
     try:
         return (
             data.decode("utf-8-sig") if mime_type.startswith("text/") or mime_type.endswith("json") else data

@@ -54,6 +54,7 @@ class Entry:
     """A tool, resource or prompt: its handler, who may use it, and how a list shows it."""
 
     kind: Literal["tool", "resource", "prompt"]
+    takes_uploads = False
     _arguments: Arguments | CustomArguments
 
     def __init__(self, fn: Callable[..., Any], name: str, subject: str, options: Options) -> None:

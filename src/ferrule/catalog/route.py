@@ -23,6 +23,7 @@ class HttpRoute:
         methods: Iterable[str] = ("GET",),
         scopes: Iterable[str] = (),
         public: bool = False,
+        reads_body: bool = False,
     ) -> None:
         subject = f"route {path!r}"
         if not isinstance(path, str) or not path.startswith("/"):
@@ -33,6 +34,8 @@ class HttpRoute:
         self.methods = frozenset(name.strip().upper() for name in names)
         self.scopes = read_scopes(scopes, subject)
         self.public = public
+        self.reads_body = reads_body
+        """Whether the endpoint takes the body as it comes, and so applies a limit of its own."""
         if not self.methods:
             raise DefinitionError(subject, "it has no method", 'Pass methods=["POST"], for example')
         if public and self.scopes:

@@ -1,6 +1,6 @@
 """A tool: its listing, and its results in both eras."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 from mcp_types import CallToolResult, ToolAnnotations
@@ -13,6 +13,7 @@ from ferrule.catalog.handler import name_of
 from ferrule.catalog.json_values import json_value
 from ferrule.catalog.output import TEXT, UNTYPED, output_of
 from ferrule.catalog.schemas import walk, wrapped
+from ferrule.catalog.upload import is_upload, optional_uploads
 from ferrule.catalog.view import View, ViewOption, view_of
 from ferrule.errors import DefinitionError, ResultError
 
@@ -35,6 +36,8 @@ class ToolOptions(Options, total=False):
     idempotent: bool
     open_world: bool
     listed: bool
+    pinned: bool
+    max_result_tokens: int | None
     task: TaskSupport
     durable: bool
     ask_first: bool
@@ -57,7 +60,13 @@ class Tool(Entry):
         check_options(options, ToolOptions, subject)
         super().__init__(fn, name, subject, options)
         self.listed = options.get("listed", True)
-        self.durable = options.get("durable", False)
+        self.pinned = options.get("pinned", False)
+        self.max_result_tokens = tokens = options.get("max_result_tokens")
+        if tokens is not None and not (type(tokens) is int and tokens >= 0):
+            raise DefinitionError(subject, f"max_result_tokens is {tokens!r}", "Give a whole number, or 0")
+        self.takes_uploads = any(is_upload(parameter.hint) for parameter in self.handler.parameters.values())
+        # Only a durable tool can send its user to the page that takes a file.
+        self.durable = options.get("durable", self.takes_uploads and options.get("task") != "forbidden")
         self.task: TaskSupport = options.get("task", "optional" if self.durable else "forbidden")
         self.ask_first = options.get("ask_first", False)
         self.concurrency = options.get("concurrency")
@@ -71,6 +80,7 @@ class Tool(Entry):
             self._arguments = Arguments(self.handler, self._descriptions)
         else:
             self._arguments = CustomArguments(self.handler, schema)
+        self._asked_for = optional_uploads(self._arguments.schema) if self.takes_uploads else {}
         self.once_per = _read_once_per(options.get("once_per"), self._arguments.schema, subject)
         self.header_schema = _header_schema(self._arguments.schema, subject)
         self._output = output_of(self.handler, options.get("output_schema"))
@@ -86,6 +96,15 @@ class Tool(Entry):
     def view_uri(self) -> str:
         """Where the tool's view is served, if it has one."""
         return f"ui://tools/{self.name}.html"
+
+    def bind(self, arguments: Mapping[str, Any], ignored: Collection[str] = ()) -> dict[str, Any]:
+        """The handler's keyword arguments, or an `ArgumentError`."""
+        if self._asked_for:
+            arguments = {
+                **arguments,
+                **{n: ask for n, ask in self._asked_for.items() if not arguments.get(n)},
+            }
+        return self._arguments.bind(arguments, ignored)
 
     def render(self, value: Any) -> Wire:
         """The result for a 2026 client, in plain JSON types."""

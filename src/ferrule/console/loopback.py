@@ -8,12 +8,9 @@ from collections.abc import Iterable, Iterator
 
 import uvicorn
 from starlette.applications import Starlette
-from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
-from starlette.responses import PlainTextResponse
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
 
 
 class _Server(uvicorn.Server):
@@ -24,22 +21,13 @@ class _Server(uvicorn.Server):
 
 
 class LoopbackServer:
-    """Listens from the moment it is made, on the running event loop."""
+    """Listens from the moment it is made, on the running event loop. Each route limits its own body."""
 
-    def __init__(self, routes: Iterable[Route], max_body_bytes: int, port: int = 0) -> None:
+    def __init__(self, routes: Iterable[Route], port: int = 0) -> None:
         listener = socket.create_server(("127.0.0.1", port))
         self.origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
         hosts = Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
-        pages = Starlette(routes=list(routes), middleware=[hosts])
-
-        async def app(scope: Scope, receive: Receive, send: Send) -> None:
-            # A browser always says how long its form is.
-            headers = Headers(scope=scope)
-            if "transfer-encoding" in headers or int(headers.get("content-length", 0)) > max_body_bytes:
-                refusal = PlainTextResponse(f"A form can have up to {max_body_bytes} bytes.", 413)
-                return await refusal(scope, receive, send)
-            return await pages(scope, receive, send)
-
+        app = Starlette(routes=list(routes), middleware=[hosts])
         config = uvicorn.Config(
             app, ws="none", lifespan="off", log_config=None, access_log=False, timeout_graceful_shutdown=1
         )

@@ -5,17 +5,20 @@ import dataclasses
 from typing import Any
 from urllib.parse import urlsplit
 
-from starlette.datastructures import QueryParams
+from starlette.datastructures import QueryParams, UploadFile
 from starlette.responses import Response
 
 from ferrule import audit
 from ferrule.caller import Caller
+from ferrule.catalog.upload import safe_name
 from ferrule.console.fields import Field, answer_of, fields_of
-from ferrule.console.visits import Visit
+from ferrule.console.visits import Interruption, Visit
+from ferrule.runs.files import FileStore, NoRoom
 from ferrule.runs.links import OpenQuestion, open_questions
 from ferrule.runs.questions import ASKED_AGAIN, YES_OR_NO
 from ferrule.runs.task_record import TaskDetail, load_call
 from ferrule.runs.tasks.service import TaskService
+from ferrule.runs.transfers import UPLOAD_MODE
 from ferrule.store import Task
 
 # How long the page waits for a task that is running: to reject an answer, or to ask its next question.
@@ -39,13 +42,17 @@ class QuestionPage:
         if visit.request.method != "POST":
             return self._form(visit, task, question, None)
 
-        posted, params = await visit.form(), question.request["params"]
-        response: dict[str, Any] = {"action": "decline" if posted.get("_action") == "decline" else "accept"}
-        if response["action"] == "accept" and "requestedSchema" in params:
-            fields = fields_of(params["requestedSchema"], posted)
-            if (content := answer_of(fields)) is None:
-                return self._form(visit, task, question, fields, 422)
-            response["content"] = content
+        params, posted = question.request["params"], QueryParams()
+        if params.get("mode") == UPLOAD_MODE:
+            response = await self._take_file(visit, task, question)
+        else:
+            posted = await visit.form()
+            response = {"action": "decline" if posted.get("_action") == "decline" else "accept"}
+            if response["action"] == "accept" and "requestedSchema" in params:
+                fields = fields_of(params["requestedSchema"], posted)
+                if (content := answer_of(fields)) is None:
+                    return self._form(visit, task, question, fields, 422)
+                response["content"] = content
         if not await self.tasks.answer(task.id, {question.key: response}):
             return self._closed(visit, await self.tasks.find(task.id, caller) or task, question_id, 409)
         audit.record("answered", visit.person, tool=task.tool, task_id=task.id, action=response["action"])
@@ -56,6 +63,20 @@ class QuestionPage:
         if again := _find(task, question_id):
             return self._form(visit, task, again, _posted_fields(again, posted), 422)
         return self._closed(visit, task, question_id, 200, declined=response["action"] == "decline", now=True)
+
+    async def _take_file(self, visit: Visit, task: Task, question: OpenQuestion) -> dict[str, Any]:
+        files = FileStore(self.tasks.settings, self.tasks.store)
+        async with visit.form_with_file(files.settings.max_file_bytes) as form:
+            if form.get("_action") == "decline":
+                return {"action": "decline"}
+            if not isinstance(file := form.get("file"), UploadFile) or not file.filename:
+                raise Interruption(self._form(visit, task, question, None, 422))
+            try:
+                kept = await files.keep("upload", task.owner, file.file)
+            except NoRoom as error:
+                raise visit.stop(413, "The file was not taken", str(error)) from None
+        about = {"name": safe_name(file.filename), "type": (file.content_type or "")[:300]}
+        return {"action": "accept", "content": {"id": kept.id, "size": kept.size, **about}}
 
     async def _own_task(self, visit: Visit, task_id: str, question_id: str) -> tuple[Task, Caller | None]:
         task = await self.tasks.find(task_id, None) if self.tasks.access.summary.task_tools else None
@@ -91,6 +112,8 @@ class QuestionPage:
             rejection=rejection,
             fields=fields_of(schema) if fields is None else fields,
             yes_or_no=schema == YES_OR_NO,
+            max_file_bytes=params.get("mode") == UPLOAD_MODE and self.tasks.settings.max_file_bytes,
+            no_file=status == 422,
             address=params.get("url"),
             host=_web_address(params),
         )

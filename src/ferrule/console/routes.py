@@ -1,4 +1,4 @@
-"""The routes of the pages for questions and approvals. A page's code is imported when it is first visited."""
+"""The routes for questions, approvals and files. A page's code is imported when it is first visited."""
 
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from ferrule.catalog.route import HttpRoute
 from ferrule.runs.approvals import Approvals
+from ferrule.runs.files import FileStore
 from ferrule.runs.tasks.service import TaskService
 
 if TYPE_CHECKING:
@@ -22,9 +23,11 @@ def page_routes(app_name: str, tasks: TaskService, approvals: Approvals) -> list
         async def endpoint(request: Request) -> Response:
             from ferrule.console.visits import Visit
 
-            return await Visit(request, app_name, links.browsers()).serve(page)
+            return await Visit(request, app_name, links.browsers(), tasks.settings.max_request_bytes).serve(
+                page
+            )
 
-        return HttpRoute(links.path(path), endpoint, methods=methods, public=True)
+        return HttpRoute(links.path(path), endpoint, methods=methods, public=True, reads_body=True)
 
     async def question(visit: "Visit") -> Response:
         from ferrule.console.questions import QuestionPage
@@ -41,7 +44,13 @@ def page_routes(app_name: str, tasks: TaskService, approvals: Approvals) -> list
 
         return await ApprovalPages(approvals).one(visit)
 
+    async def file(visit: "Visit") -> Response:
+        from ferrule.console.downloads import download
+
+        return await download(visit, FileStore(tasks.settings, tasks.store))
+
     return [
+        route("files/{file}", file, "GET"),
         route("questions/{task}/{question}", question, "GET", "POST"),
         route("approvals", inbox, "GET"),
         route("approvals/{approval}", approval, "GET", "POST"),

@@ -1,14 +1,19 @@
 """What every page needs of a request: who sent it, what they posted, and a way to answer."""
 
+import asyncio
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from starlette.datastructures import QueryParams
-from starlette.requests import Request
+from starlette.datastructures import FormData, QueryParams
+from starlette.exceptions import HTTPException
+from starlette.formparsers import MultiPartException
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import Message
 
 from ferrule.caller import Caller
 from ferrule.errors import StoreError
@@ -16,6 +21,9 @@ from ferrule.pages import Pages
 from ferrule.runs import faults
 from ferrule.runs.approvals import name_of
 from ferrule.runs.links import Browsers
+
+_ENVELOPE_BYTES = 8192
+_SILENCE_SECONDS = 60
 
 
 class Interruption(Exception):
@@ -32,6 +40,7 @@ class Visit:
     request: Request
     app_name: str
     browsers: Browsers | None
+    max_form_bytes: int
     person: Caller | None = None
     """Set by `require_sign_in`."""
 
@@ -53,12 +62,49 @@ class Visit:
 
     async def form(self) -> QueryParams:
         """What was posted. A signed-in browser's form must have come from our own page."""
-        form = QueryParams((await self.request.body()).decode(errors="replace"))
-        if self.person is not None and not self.pages.is_own_form(self.request, form.get("form_token")):
+        form = QueryParams((await self._limited(self.max_form_bytes).body()).decode(errors="replace"))
+        self._refuse_forged(form.get("form_token"))
+        return form
+
+    @contextlib.asynccontextmanager
+    async def form_with_file(self, max_file_bytes: int) -> AsyncIterator[FormData]:
+        """What was posted, with one file, which waits on disk until the block ends."""
+        try:
+            form = await self._limited(max_file_bytes, _ENVELOPE_BYTES).form(max_files=1, max_fields=8)
+        except (HTTPException, MultiPartException, ValueError):
+            raise self.stop(400, "Nothing was sent", "The form was damaged. Open the link again.") from None
+        try:
+            self._refuse_forged(form.get("form_token"))
+            yield form
+        finally:
+            await form.close()
+
+    def _limited(self, limit: int, margin: int = 0) -> Request:
+        """The request, with a body that ends the visit once it is too long or too slow."""
+        left, declared = limit + margin, self.request.headers.get("content-length", "")
+
+        def too_large() -> Interruption:
+            return self.stop(413, "That is too large", f"The limit is {limit:,} bytes. Nothing was sent.")
+
+        async def receive() -> Message:
+            nonlocal left
+            try:
+                message = await asyncio.wait_for(self.request.receive(), _SILENCE_SECONDS)
+            except TimeoutError:
+                raise self.stop(408, "Nothing was sent", "The connection stalled. Try again.") from None
+            if (left := left - len(message.get("body", b""))) < 0:
+                raise too_large()
+            return message
+
+        if declared.isdecimal() and int(declared[:30]) > left:
+            raise too_large()
+        return Request(self.request.scope, receive)
+
+    def _refuse_forged(self, token: object) -> None:
+        if self.person is not None and not self.pages.is_own_form(self.request, token):
             raise self.stop(
                 403, "Nothing was sent", "The form did not come from this page. Open the link again."
             )
-        return form
 
     def render(self, template: str, status: int = 200, **values: Any) -> Response:
         """A page, with the app's name and who is signed in."""
@@ -80,6 +126,8 @@ class Visit:
             return await page(self)
         except Interruption as interruption:
             return interruption.response
+        except ClientDisconnect:
+            return Response(status_code=400)
         except StoreError as error:
             reference = faults.report("The store", error, with_traceback=False)
             text = f"The server cannot reach its records. Try again in a moment. Reference: {reference}."

@@ -79,8 +79,8 @@ class Calls:
 
     async def _tool_call(self, request: ClientRequest) -> Call:
         params, caller = request.params, request.caller
-        tool = await self.access.usable_tool(params["name"], caller)
-        return _audited(Call(tool, "tools/call", tool.name, params.get("arguments") or {}, caller, request))
+        tool, arguments = await self.access.called(params, caller)
+        return _audited(Call(tool, "tools/call", tool.name, arguments, caller, request))
 
 
 def _audited(call: Call) -> Call:

@@ -35,7 +35,7 @@ class RequestInspector:
         catalog = self.access.catalog
         if not catalog.loaders:
             return
-        name = str(params.get(method.name or ""))
+        name = str(self.access.named(params) if method.target == "tool" else params.get(method.name or ""))
         # A template that matches does not end the wait: a loader may bring a closer match.
         found = {
             "tool": lambda: name in catalog.tools,
@@ -55,7 +55,7 @@ class RequestInspector:
             return self.extended
         if method.target != "tool":
             return self.asks
-        tool = self.access.catalog.tools.get(str(params.get("name")))
+        tool = self.access.catalog.tools.get(str(self.access.named(params)))
         return tool is not None and (has_context(tool) or tool.durable)
 
     def entries(self, method: MethodInfo, params: Params, caller: Caller | None) -> list[Entry]:
@@ -63,7 +63,7 @@ class RequestInspector:
         access, name = self.access, params.get(method.name or "")
         entry: Entry | None
         if method.target == "tool":
-            entry = access.tool(name, caller)
+            entry = access.tool(access.named(params), caller)
         elif method.target == "prompt":
             entry = access.prompt(name, caller)
         elif method.target == "completion":

@@ -97,7 +97,9 @@ class Lists:
             if not start:
                 raise MCPError(INVALID_PARAMS, "Invalid cursor. List again from the start.")
         end = start + self.settings.page_size
-        result: dict[str, Any] = {name: [entry.listing(request.modern) for entry in entries[start:end]]}
+        result: dict[str, Any] = {
+            name: [self.access.listing(entry, modern=request.modern) for entry in entries[start:end]]
+        }
         if end < len(entries):
             result["nextCursor"] = _cursor(entries[end - 1])
         return {**result, **self._hints(personal=bool(summary.filtered[name]))} if request.modern else result

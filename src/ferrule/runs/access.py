@@ -1,20 +1,28 @@
 """What a caller may see and use of the catalogue."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Mapping
 from types import CoroutineType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mcp import MCPError
 from mcp_types import INVALID_PARAMS
+from pydantic_core import from_json
 
 from ferrule import audit
 from ferrule.caller import Caller
 from ferrule.catalog import Catalog, Entry, Prompt, Resource, Tool
+from ferrule.catalog.arguments import is_protocol_key
 from ferrule.runs import faults
 
+if TYPE_CHECKING:
+    from ferrule.catalog.search import ToolSearch
+
 logger = logging.getLogger("ferrule.runs")
+
+SEARCH_TOOL, CALL_TOOL = "search_tools", "call_tool"
 
 _NAME_IN_ERRORS = 100
 
@@ -22,7 +30,7 @@ _NAME_IN_ERRORS = 100
 class CatalogSummary:
     """What one revision of the catalogue holds, so that no request has to walk it."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, *, searching: bool) -> None:
         self.revision = catalog.revision
         tables: dict[str, Mapping[str, Entry]] = {
             "tools": catalog.tools,
@@ -32,6 +40,10 @@ class CatalogSummary:
         }
         self.entries = catalog.entries()
         self.lists = {name: [e for e in table.values() if e.listed] for name, table in tables.items()}
+        self.searchable = [tool for tool in catalog.tools.values() if tool.listed] if searching else []
+        if searching:
+            own = [catalog.tools[name] for name in (SEARCH_TOOL, CALL_TOOL) if name in catalog.tools]
+            self.lists["tools"] = [*own, *(tool for tool in self.searchable if tool.pinned)]
         self.filtered = {
             name: [e for e in entries if e.visible is not None] for name, entries in self.lists.items()
         }
@@ -48,8 +60,10 @@ class CatalogSummary:
 class Access:
     """Looks entries up for a caller. One that is hidden from them is exactly like a missing one."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, search: "ToolSearch | None", max_result_tokens: int) -> None:
         self.catalog = catalog
+        self.search = search
+        self._max_result_tokens = max_result_tokens
         self.protected = False
         """Whether the server checks tokens."""
         self._summary: CatalogSummary | None = None
@@ -58,8 +72,44 @@ class Access:
     def summary(self) -> CatalogSummary:
         """Of the catalogue as it is now."""
         if self._summary is None or self._summary.revision != self.catalog.revision:
-            self._summary = CatalogSummary(self.catalog)
+            self._summary = CatalogSummary(self.catalog, searching=self.search is not None)
         return self._summary
+
+    def budget(self, tool: Tool) -> int:
+        """The tokens that a tool's result may take, or 0 for any. A view needs its whole result."""
+        if tool.max_result_tokens is not None:
+            return tool.max_result_tokens
+        return 0 if tool.view else self._max_result_tokens
+
+    def listing(self, entry: Entry, *, modern: bool) -> dict[str, Any]:
+        """An entry as a list shows it. No output schema would fit a result that has been cut."""
+        listing = entry.listing(modern)
+        if "outputSchema" in listing and isinstance(entry, Tool) and self.budget(entry):
+            return {key: part for key, part in listing.items() if key != "outputSchema"}
+        return listing
+
+    def named(self, params: Mapping[str, Any]) -> Any:
+        """The name of the tool that a call is for: through `call_tool`, that of the tool inside."""
+        name, arguments = params.get("name"), params.get("arguments")
+        if name == CALL_TOOL and self.search is not None and isinstance(arguments, Mapping):
+            return inner.strip() if isinstance(inner := arguments.get("name"), str) else name
+        return name
+
+    async def called(
+        self, params: Mapping[str, Any], caller: Caller | None
+    ) -> tuple[Tool, Mapping[str, Any]]:
+        """The tool and its arguments. A call through `call_tool` is from here on a direct one."""
+        name, arguments = params["name"], params.get("arguments") or {}
+        if (inner := self.named(params)) != name:
+            given = arguments.get("arguments") or {}
+            if isinstance(given, str):
+                with contextlib.suppress(ValueError):
+                    given = from_json(given)
+            await self.catalog.load(until=lambda: inner in self.catalog.tools)
+            # Otherwise `call_tool` itself runs, and tells the model what is wrong.
+            if self.tool(inner, caller) and isinstance(given, Mapping) and _only_wrapper_keys(arguments):
+                name, arguments = inner, given
+        return await self.usable_tool(name, caller), arguments
 
     def tool(self, name: Any, caller: Caller | None) -> Tool | None:
         """The tool of this name."""
@@ -111,6 +161,10 @@ class Access:
             raise unknown("tool", name)
         self.authorize(tool, caller)
         return tool
+
+
+def _only_wrapper_keys(arguments: Mapping[str, Any]) -> bool:
+    return all(key in ("name", "arguments") or is_protocol_key(key) for key in arguments)
 
 
 def has_context(entry: Entry) -> bool:

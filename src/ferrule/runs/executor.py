@@ -5,19 +5,20 @@ import dataclasses
 import functools
 import inspect
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
 from mcp import MCPError
-from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, InputRequiredResult
+from mcp_types import INTERNAL_ERROR, INVALID_PARAMS
 
 from ferrule.caller import Caller
-from ferrule.catalog import Resource, clean_text
-from ferrule.errors import ArgumentError, Declined, DefinitionError, NotFound, StoreError, ToolError
+from ferrule.catalog import clean_text
+from ferrule.errors import ArgumentError, DefinitionError, NotFound, StoreError, ToolError
 from ferrule.runs import faults
 from ferrule.runs.access import Access, has_context
 from ferrule.runs.approvals import Approvals
+from ferrule.runs.asking import Asker
 from ferrule.runs.attempt import Attempt
 from ferrule.runs.call import Call
 from ferrule.runs.context import Context, Next
@@ -25,7 +26,6 @@ from ferrule.runs.dependencies import Dependencies
 from ferrule.runs.outcomes import (
     Abandoned,
     Cancel,
-    Cause,
     Completed,
     Detach,
     Detached,
@@ -39,11 +39,13 @@ from ferrule.runs.outcomes import (
     Stop,
     Suspended,
 )
-from ferrule.runs.questions import MAX_TRIES, Question, missing_capability
+from ferrule.runs.questions import MAX_TRIES
 from ferrule.runs.replay import StepMismatch
-from ferrule.runs.steps import StepRunner, size_of
+from ferrule.runs.results import Results, with_cause
+from ferrule.runs.steps import StepRunner
 from ferrule.runs.threads import Threads
 from ferrule.runs.transactions import transactions_in
+from ferrule.runs.transfers import with_uploads
 from ferrule.runs.waits import Waits
 from ferrule.settings import Settings
 from ferrule.telemetry import Telemetry
@@ -65,6 +67,7 @@ class Executor:
     steps: StepRunner
     waits: Waits
     approvals: Approvals
+    results: Results
     telemetry: Telemetry
     provider_token: Callable[[Caller | None], Awaitable[str]] | None = None
     _stopping: set[asyncio.Task[Any]] = dataclasses.field(default_factory=set)
@@ -72,13 +75,13 @@ class Executor:
     def is_plain(self, call: Call) -> bool:
         """Whether the call needs no attempt: it has no context, dependencies, middleware or timeout."""
         entry = call.entry
-        return not (entry.timeout or entry.handler.dependencies or has_context(entry))
+        return not (entry.timeout or entry.handler.dependencies or has_context(entry) or entry.takes_uploads)
 
     async def execute_plain(self, call: Call) -> Completed | Failed | Suspended:
         """Run a plain call in the caller's own asyncio task."""
         try:
             arguments = call.entry.bind(call.arguments, self.settings.ignored_arguments)
-            return self._outcome_of(call, await self._call(call, arguments))
+            return await self.results.outcome(call, await self._call(call, arguments))
         except BaseException as error:
             task = asyncio.current_task()
             cancelled = isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling()
@@ -100,7 +103,7 @@ class Executor:
                 self._interrupt(attempt, task, Cancel())
                 await asyncio.wait([task], timeout=_CLEAN_UP_SECONDS)
                 late = ToolError(f"{call.name} did not finish within {timeout:g} seconds.")
-                return _with_cause(self.failure(call, late), attempt, late)
+                return with_cause(self.failure(call, late), attempt, late)
             if attempt.probing is not None:
                 await attempt.probing
         except asyncio.CancelledError:
@@ -197,7 +200,7 @@ class Executor:
             if not limit.expired():
                 raise
             raise ToolError(f"{name} did not finish within {tool.timeout:g} seconds.") from None
-        self._outcome_of(call, value)
+        self.results.check(call, value)
         return value
 
     def _interrupt(self, attempt: Attempt, task: asyncio.Task[Any], reason: Stop) -> None:
@@ -209,7 +212,7 @@ class Executor:
         stop, log = attempt.stop, attempt.run.questions
         if isinstance(stop, Fault):
             error = attempt.mask.hide_in_error(stop.error)
-            return _with_cause(self.failure(call, error), attempt, error)
+            return with_cause(self.failure(call, error), attempt, error)
         if stop is not None and not isinstance(stop, Pause | Detach):
             return Abandoned(stop)
         outcome: Outcome | BaseException
@@ -221,9 +224,9 @@ class Executor:
         else:
             outcome = Detached()
         if isinstance(outcome, BaseException):
-            return _with_cause(self.failure(call, outcome), attempt, outcome)
+            return with_cause(self.failure(call, outcome), attempt, outcome)
         if isinstance(outcome, Completed):
-            return _with_cause(outcome, attempt, None)
+            return with_cause(outcome, attempt, None)
         await attempt.drain()
         await attempt.write_failures()
         if isinstance(outcome, Suspended) and (outcome.questions or not outcome.waits):
@@ -241,13 +244,11 @@ class Executor:
         try:
             with self.telemetry.run(call.entry.name, attempt.run.trace, call.task_id):
                 value = await (body or self._chain(call, attempt))(self._context(call, attempt))
-                outcome = self._outcome_of(call, value)
-                if attempt.mask.tokens and isinstance(outcome, Completed):
-                    outcome.result = attempt.mask.hide(outcome.result)
-                elif attempt.mask.tokens and isinstance(outcome, Suspended):
-                    hidden = (q._replace(request=attempt.mask.hide(q.request)) for q in outcome.questions)
-                    outcome.questions = list(hidden)
-                return outcome
+                if body is not None and type(value) is Rendered:
+                    return Completed(dict(value.result))
+                return await self.results.outcome(
+                    call, value, attempt.mask.hide if attempt.mask.tokens else None
+                )
         except BaseException as error:
             # Even SystemExit: no handler ends the server.
             if isinstance(error, Stop):
@@ -275,6 +276,9 @@ class Executor:
         """Call the handler within its dependencies."""
         handler = call.entry.handler
         arguments = call.entry.bind(ctx.arguments, self.settings.ignored_arguments)
+        if call.entry.takes_uploads:
+            asker = Asker(call, attempt, self.results.links)
+            arguments = await with_uploads(arguments, asker, self.results.files)
         transactions: list[Any] = []
         async with AsyncExitStack() as stack:
             try:
@@ -303,53 +307,6 @@ class Executor:
         else:
             value = await self.threads.run(functools.partial(handler.fn, **arguments))
         return await value if handler.is_async or inspect.isawaitable(value) else value
-
-    def _outcome_of(self, call: Call, value: Any) -> Completed | Suspended:
-        if type(value) is Rendered:
-            return Completed(dict(value.result))
-        if type(value) is InputRequiredResult:
-            dumped = value.model_dump(mode="json", by_alias=True, exclude_none=True)
-            requests = dumped.get("inputRequests", {})
-            for request in requests.values():
-                required = missing_capability(request, call.requester.answerable)
-                if required and not self.approvals.links.can_ask(call, request):
-                    raise faults.CannotAsk(required)
-            return Suspended([Question(*pair) for pair in requests.items()], value.request_state)
-        entry = call.entry
-        result = entry.render(value, call.name) if isinstance(entry, Resource) else entry.render(value)
-        if size_of(result) > (limit := self.settings.max_result_bytes):
-            raise ToolError(
-                f"The work was done, but its result is over {limit} bytes (MCP_MAX_RESULT_BYTES)."
-            )
-        return Completed(result)
-
-
-def _with_cause(outcome: Completed | Failed, attempt: Attempt, error: BaseException | None) -> Outcome:
-    """Say why the run ended without its work done, if it did."""
-    refusal, chain = attempt.refusal, list(_chain_of(error))
-    nothing_since = refusal is not None and refusal.steps_before == attempt.steps_taken
-    if refusal is not None and (nothing_since or any(isinstance(link, Declined) for link in chain)):
-        # Steps that follow a refusal may have undone those before it.
-        outcome.cause = Cause(declined=True, question=refusal.question, resumable=nothing_since)
-    elif isinstance(outcome, Failed) or outcome.result.get("isError"):
-        step, raised = attempt.raised or (None, None)
-        if error is not None and not any(link is raised for link in chain):
-            step, raised = None, error
-        outcome.cause = Cause(
-            None if raised is None else faults.summary(attempt.mask.hide_in_error(raised)),
-            step,
-            took_steps=attempt.steps_taken > 0,
-        )
-    return outcome
-
-
-def _chain_of(error: BaseException | None, depth: int = 20) -> Iterator[BaseException]:
-    """An exception, and those that led to it."""
-    if error is not None and depth:
-        yield error
-        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-        for link in members or (error.__cause__ or error.__context__,):
-            yield from _chain_of(link, depth - 1)
 
 
 async def _end_as_after_success(attempt: Attempt, stack: AsyncExitStack, transactions: list[Any]) -> None:

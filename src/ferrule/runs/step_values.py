@@ -23,6 +23,7 @@ from typing import Any
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 from pydantic_core import PydanticCustomError, ValidationError
 
+from ferrule.catalog import File
 from ferrule.runs.step_types import (
     COLLECTIONS,
     HTTP_LIBRARIES,
@@ -128,6 +129,8 @@ class _Encoder:
             private, given = part(value.__pydantic_private__), sorted(value.model_fields_set)
             fields = {name: item for name, item in value if name in given or name in kind.model_fields}
             return self.tagged("model", kind, part(fields), private=private, given=given)
+        if isinstance(value, File) and value.copy is not None:
+            value = File(value.data, value.uri, value.mime_type)
         if is_plain_object(kind):
             return self.tagged("object", kind, part(_attributes(value)))
         if isinstance(value, BaseException):

@@ -63,6 +63,13 @@ class Settings(Group):
     cache_scope: Annotated[CacheScope, Folded] = setting("private", "MCP_CACHE_SCOPE", "private or public")
     ignored_arguments: Words = setting((), "MCP_IGNORED_ARGUMENTS", "names, separated by commas")
     max_threads: int = setting(200, "MCP_MAX_THREADS", COUNT, gt=0)
+    tool_search: Flag = setting(False, "MCP_TOOL_SEARCH", "true or false")
+    search_model: str | None = setting(None, "MCP_SEARCH_MODEL", "a model's name or folder")
+    max_result_tokens: int = setting(0, "MCP_MAX_RESULT_TOKENS", "a whole number, or 0 for no budget", ge=0)
+    max_inline_file_bytes: int = setting(MIB, "MCP_MAX_INLINE_FILE_BYTES", COUNT, gt=0)
+    max_file_bytes: int = setting(256 * MIB, "MCP_MAX_FILE_BYTES", COUNT, gt=0)
+    file_retention_seconds: float = setting(DAY, "MCP_FILE_RETENTION_SECONDS", SECONDS, gt=0)
+    max_kept_bytes_per_caller: int = setting(10_240 * MIB, "MCP_MAX_KEPT_BYTES_PER_CALLER", COUNT, gt=0)
 
     store_url: SecretStr | None = setting(
         None, "MCP_STORE_URL", "sqlite:///PATH, postgresql://... or memory://"

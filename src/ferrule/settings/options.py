@@ -32,6 +32,13 @@ class SettingsOptions(TypedDict, total=False):
     cache_scope: CacheScope | None
     ignored_arguments: str | Sequence[str] | None
     max_threads: int | None
+    tool_search: bool | None
+    search_model: str | None
+    max_result_tokens: int | None
+    max_inline_file_bytes: int | None
+    max_file_bytes: int | None
+    file_retention_seconds: float | None
+    max_kept_bytes_per_caller: int | None
     store_url: str | SecretStr | None
     secret_keys: str | Sequence[str | SecretStr] | None
     lease_seconds: float | None

@@ -6,6 +6,7 @@ import copy
 import json
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
+from pathlib import Path
 from typing import Any, Self, Unpack
 
 import httpx2
@@ -154,10 +155,12 @@ class AsyncClient:
             return await http.request(method, self._server.url.join(path), **options)
 
     async def answer(self, asked: "Reply | AsyncTask", answer: Any) -> None:
-        """Answer on the page that a reply or a task links to, with a dict, a model, a bool or `Declined`."""
+        """Answer on the page that a reply or a task links to: a dict, model, bool, `Path` or `Declined`."""
         __tracebackhide__ = True
         if answer is Declined or isinstance(answer, Declined):
-            form = {"_action": "decline"}
+            form: dict[str, Any] = {"_action": "decline"}
+        elif isinstance(answer, Path):
+            form = {"file": answer}
         elif isinstance(answer, bool):
             form = {"confirm": "true"} if answer else {"_action": "decline"}
         else:

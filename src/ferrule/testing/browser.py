@@ -3,6 +3,7 @@
 import html
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import httpx2
@@ -42,7 +43,10 @@ async def submit(server: InProcessServer, person: Caller | None, url: str, form:
     page = await browser.get(url)
     if page.is_success:
         token = {"form_token": found[1]} if (found := _FORM_TOKEN.search(page.text)) else {}
-        page = await browser.post(url, data={**form, **token})
+        paths = {name: value for name, value in form.items() if isinstance(value, Path)}
+        files = {name: (path.name, path.read_bytes()) for name, path in paths.items()}
+        fields = {name: value for name, value in form.items() if name not in paths}
+        page = await browser.post(url, data=fields | token, files=files)
     if page.is_error:
         shown = found[1] if (found := _MAIN.search(page.text)) else page.text
         text = " ".join(html.unescape(re.sub(r"<[^>]*>", " ", shown)).split())

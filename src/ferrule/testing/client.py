@@ -106,7 +106,7 @@ class Client:
         return self._loop.run(self._async.http, method, path, **options)
 
     def answer(self, asked: "Reply | Task", answer: Any) -> None:
-        """Answer on the page that a reply or a task links to, with a dict, a model, a bool or `Declined`."""
+        """Answer on the page that a reply or a task links to: a dict, model, bool, `Path` or `Declined`."""
         __tracebackhide__ = True
         self._loop.run(self._async.answer, _inner(asked), answer)
 

@@ -153,5 +153,5 @@ async def cancel_task(
 
 def add_waiting_tools(module: Module) -> None:
     """Declare the tools through which a model follows a task."""
-    module.tool(wait_for_task, annotations={"readOnlyHint": True})
-    module.tool(cancel_task, annotations={"idempotentHint": True})
+    module.tool(wait_for_task, read_only=True, pinned=True, max_result_tokens=0)
+    module.tool(cancel_task, idempotent=True, pinned=True, max_result_tokens=0)

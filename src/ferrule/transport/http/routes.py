@@ -78,7 +78,8 @@ class Routes:
         try:
             if scopes is not None and state.caller is None:
                 self._check_anonymous(scopes, state.headers.get(b"origin"))
-            unread = [await self._bodies.read(state, receive)]
+            own = any(each.reads_body and each.route is route for each in self._routes())
+            unread = [] if own else [await self._bodies.read(state, receive)]
         except Refusal as refusal:
             return await refusal.send(state, send)
         except ClientDisconnect:
