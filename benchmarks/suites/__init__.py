@@ -1,6 +1,6 @@
 """Each suite takes a `Plan` and returns a `Table`."""
 
-from benchmarks.suites import calls, fleet, startup, streams, tasks
+from benchmarks.suites import calls, fleet, parked, startup, streams, tasks
 
 SUITES = {
     "calls": calls.modern,
@@ -10,6 +10,7 @@ SUITES = {
     "workers": calls.workers,
     "tasks": tasks.throughput,
     "fleet": fleet.scaling,
+    "parked": parked.parked,
     "stored": tasks.stored,
     "idle": tasks.idle,
     "streams": streams.listen,
