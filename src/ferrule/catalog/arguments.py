@@ -167,6 +167,16 @@ def is_protocol_key(key: str) -> bool:
     return key == "_meta" or key.startswith("io.modelcontextprotocol/")
 
 
+def only_declared(
+    arguments: Mapping[str, Any], declared: Collection[str], ignored: Collection[str]
+) -> dict[str, Any]:
+    """The arguments without the ignored ones, or an `ArgumentError` if another is not declared."""
+    kept = _without_ignored(arguments, declared, ignored)
+    if unknown := [f"{name[:80]}: unknown name" for name in kept if name not in declared]:
+        raise ArgumentError(bulleted(INVALID, unknown))
+    return kept
+
+
 def _without_ignored(
     arguments: Mapping[str, Any], declared: Collection[str], ignored: Collection[str]
 ) -> dict[str, Any]:

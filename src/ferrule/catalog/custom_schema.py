@@ -1,6 +1,7 @@
 """Schemas that the author wrote by hand."""
 
 import contextvars
+import functools
 import itertools
 import json
 import re
@@ -13,11 +14,13 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from ferrule.catalog.json_values import dotted
-from ferrule.catalog.schemas import Schema, check_depth, children, rebuild
+from ferrule.catalog.schemas import CheckedSchema, Schema, check_depth, children, rebuild
 from ferrule.errors import DefinitionError
 
 DIALECT = "https://json-schema.org/draft/2020-12/schema"
 
+# An empty registry retrieves nothing; the default one would fetch a remote reference.
+_NO_REMOTE: Registry[Any] = Registry()
 _BASE_VISITS = 10_000
 _VISITS_PER_CONTAINER = 100
 
@@ -98,15 +101,16 @@ class CustomSchema:
 
     def __init__(self, schema: Mapping[str, Any], subject: str) -> None:
         self._subject = subject
+        if isinstance(schema, CheckedSchema):
+            self.schema: Schema = dict(schema)
+            return
         if not isinstance(schema, Mapping):
             raise DefinitionError(subject, f"its schema is a {type(schema).__name__}", "Pass a dict")
         check_depth(dict(schema), subject)
         try:
-            self.schema: Schema = json.loads(json.dumps(dict(schema), allow_nan=False))
+            self.schema = json.loads(json.dumps(dict(schema), allow_nan=False))
         except (TypeError, ValueError) as error:
             raise DefinitionError(subject, f"its schema is not JSON ({error})", "Use JSON types") from None
-        # An empty registry retrieves nothing; the default one would fetch a remote reference.
-        registry: Registry[Any] = Registry()
         self._check_dialect(self.schema)
         try:
             Draft202012Validator.check_schema(self.schema)
@@ -114,9 +118,12 @@ class CustomSchema:
             problem = f"its schema is invalid at {error.json_path} ({error.message})"
             raise DefinitionError(subject, problem, "Write JSON Schema 2020-12") from None
         self._check_references(
-            self.schema, registry.resolver_with_root(DRAFT202012.create_resource(self.schema))
+            self.schema, _NO_REMOTE.resolver_with_root(DRAFT202012.create_resource(self.schema))
         )
-        self._validator = _Validator(_without_dialect(self.schema), registry=registry)
+
+    @functools.cached_property
+    def _validator(self) -> Any:
+        return _Validator(_without_dialect(self.schema), registry=_NO_REMOTE)
 
     def problems(self, value: Any, limit: int, root: tuple[str, ...] = ()) -> list[str]:
         """Where the value does not fit, and what was expected there. No value is quoted."""

@@ -58,8 +58,16 @@ class Entry:
     _arguments: Arguments | CustomArguments
 
     def __init__(self, fn: Callable[..., Any], name: str, subject: str, options: Options) -> None:
-        self.name = name
         self.handler = Handler.of(fn, subject, options.get("thread", True))
+        self.origin: object = self.handler
+        """Stays the same in the copies that including a module or editing a tool makes."""
+        self._policies: tuple[Policy, ...] = ()
+        self._summary, self._descriptions = hints.read_docstring(fn)
+        self._configure(name, subject, options)
+
+    def _configure(self, name: str, subject: str, options: Options) -> None:
+        """Take the options that do not depend on the signature."""
+        self.name = name
         self.scopes = read_scopes(options.get("scopes", ()), subject)
         self.visible = read_visible(options.get("visible"), subject)
         self.listed: bool = True
@@ -69,20 +77,16 @@ class Entry:
             raise DefinitionError(
                 subject, f"timeout is {self.timeout!r}", "Give a number of seconds above zero"
             )
-        self.origin: object = self.handler
-        """Stays the same in the copies that including a module makes."""
-        self._policies: tuple[Policy, ...] = ()
         self._listings: dict[bool, Wire] = {}
         if not isinstance(name, str):
             raise DefinitionError(subject, f"its name is a {type(name).__name__}", "Give a string")
         if not isinstance(options.get("meta") or {}, Mapping):
             raise DefinitionError(subject, "its meta is not a mapping", "Give a dict")
-        summary, self._descriptions = hints.read_docstring(fn)
         given = options.get("icons") or ()
         icons = [given] if isinstance(given, str | Icon | Mapping) else given
         details = without_none(
             title=options.get("title"),
-            description=options.get("description") or summary,
+            description=options.get("description") or self._summary,
             icons=[checked_wire(Icon, {"src": i} if isinstance(i, str) else i, subject) for i in icons]
             or None,
             _meta=dict(options.get("meta") or {}) or None,
@@ -117,7 +121,7 @@ class Entry:
         entry = copy.copy(self)
         entry.name = prefix + self.name
         entry.scopes = self.scopes | policy.scopes
-        entry.visible = _both(policy.visible, self.visible)
+        entry.visible = both(policy.visible, self.visible)
         entry._policies = (policy, *self._policies)
         entry._listings = {}
         return entry
@@ -228,7 +232,8 @@ def check_options(given: Iterable[str], known: Any, subject: str) -> None:
             raise DefinitionError(subject, f"there is no option {name!r}", fix)
 
 
-def _both(outer: Visible | None, inner: Visible | None) -> Visible | None:
+def both(outer: Visible | None, inner: Visible | None) -> Visible | None:
+    """Shows what both show."""
     if outer is None or inner is None:
         return outer or inner
     # Whatever is not a plain yes is passed on: a coroutine, for one, must not be taken for true here.

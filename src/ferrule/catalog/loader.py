@@ -42,6 +42,9 @@ class Loader:
         self._due_at = -math.inf
         self._retry_delay = FIRST_RETRY_SECONDS
         self._failed_slowly = False
+        self.has_succeeded = False
+        self.after_success: dict[object, Callable[[], None]] = {}
+        """What to call after each run that succeeds, by who asked for it."""
 
     def reload(self) -> None:
         """Make a run due. One that is under way may have read old data, so it does not count."""
@@ -87,6 +90,9 @@ class Loader:
             self._retry_delay = min(2 * self._retry_delay, MAX_RETRY_SECONDS)
         else:
             self._failed_slowly, self._retry_delay = False, FIRST_RETRY_SECONDS
+            self.has_succeeded = True
+            for hook in list(self.after_success.values()):
+                hook()
 
     def _end(self, task: asyncio.Task[None]) -> None:
         with self._lock:

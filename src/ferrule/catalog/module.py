@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, Unpack, overload
 
 from ferrule.catalog import hints
@@ -169,9 +169,42 @@ class Module:
         separator = "" if not prefix or prefix.endswith(("_", "-", ".")) else "_"
         self.catalog.include(module.catalog, (prefix or "") + separator)
 
+    def edit(
+        self,
+        tool: str | Callable[..., Any],
+        /,
+        *,
+        rename: Mapping[str, str] | None = None,
+        describe: Mapping[str, str] | None = None,
+        fixed: Mapping[str, Any] | None = None,
+        hide: str | Iterable[str] = (),
+        confirm: bool | str | Callable[[dict[str, Any]], str] = False,
+        approval: str | None = None,
+        **options: Unpack[ToolOptions],
+    ) -> None:
+        """Change how this module serves a tool, also one that a loader lists later. Options are `tool`'s.
+
+        Args:
+            rename: New names of arguments. The other options go by the old ones.
+            describe: New descriptions of arguments.
+            fixed: Values of arguments, which clients then neither see nor set.
+            hide: Optional arguments that clients neither see nor set.
+            confirm: Ask the user first: True, a question with `{argument}` in it, or a function that is
+                given the client's arguments and returns the question.
+            approval: The scope of a second person who must approve. It makes the tool durable.
+        """
+        from ferrule.catalog.edits import Edit
+
+        if not isinstance(tool, str):
+            declared = (each.name for each in self.catalog.tools.values() if each.handler.fn == tool)
+            tool = next(declared, name_of(tool))
+        hidden = [hide] if isinstance(hide, str) else list(hide)
+        changes = dict(rename or {}), dict(describe or {}), fixed or {}, hidden
+        self.catalog.edit(Edit(tool, options, *changes, confirm, approval))
+
     def remove_tool(self, name: str) -> None:
         """Stop serving a tool. A call that has started runs to its end."""
-        self.catalog.remove("tool", name, self.catalog.tools.get(name))
+        self.catalog.remove("tool", name, self.catalog.tools.get(self.catalog.current_name(name)))
 
     def remove_prompt(self, name: str) -> None:
         """Stop serving a prompt."""

@@ -1,10 +1,12 @@
 """Everything that a module serves, kept in step with the modules that it includes."""
 
+import difflib
+import logging
 import re
 import threading
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 from urllib.parse import quote
 
 from ferrule.catalog.entry import Entry, Policy
@@ -13,6 +15,11 @@ from ferrule.catalog.prompt import Prompt
 from ferrule.catalog.resource import Resource, ViewResource
 from ferrule.catalog.tool import Tool
 from ferrule.errors import DefinitionError
+
+if TYPE_CHECKING:
+    from ferrule.catalog.edits import Edit
+
+logger = logging.getLogger("ferrule.catalog")
 
 E = TypeVar("E")
 ListName = Literal["tools", "resources", "prompts"]
@@ -133,6 +140,7 @@ class Catalog:
         self._policy = policy or Policy()
         self._parents: list[tuple[Catalog, str]] = []
         self._views = 0
+        self._edits: list[Edit] = []
 
     @property
     def has_views(self) -> bool:
@@ -203,6 +211,29 @@ class Catalog:
             removed = [place for place in self._placements_of_held(entry) if place.catalog._drop(place.entry)]
         _notify(removed)
 
+    def edit(self, edit: "Edit") -> None:
+        """Change a tool, now if it is here, and whenever it is added."""
+        with _changing:
+            edit.tool = self.current_name(edit.tool)
+            changes = []
+            if (tool := self.tools.get(edit.tool)) is not None:
+                changes = self._replace(tool, edit.apply(tool))
+            elif not self.loaders:
+                close = difflib.get_close_matches(edit.tool, self.tools, 3)
+                fix = f"Did you mean {' or '.join(close)}" if close else "Declare or include it first"
+                raise DefinitionError(edit.subject, "there is no such tool", fix)
+            for loader in self.loaders if tool is None else ():
+                loader.after_success[self] = self._report_unused_edits
+            self._edits.append(edit)
+        _notify(changes)
+
+    def current_name(self, name: str) -> str:
+        """The name that a tool has here after its edits. A name that is in use stays."""
+        if name not in self.tools:
+            for edit in self._edits:
+                name = edit.new_name if edit.tool == name else name
+        return name
+
     def touch(self) -> None:
         """Note a change that no list shows."""
         with _changing:
@@ -213,7 +244,27 @@ class Catalog:
         return [self, *(catalog for parent, _ in self._parents for catalog in parent._with_ancestors())]
 
     def _placements(self, entry: Entry, prefix: str = "") -> list[_Placement]:
-        return self._placements_of_held(entry.within(self._policy, prefix))
+        entry = entry.within(self._policy, prefix)
+        for edit in self._edits:
+            if edit.tool == entry.name and isinstance(entry, Tool):
+                entry = edit.apply_or_refuse(entry)
+        return self._placements_of_held(entry)
+
+    def _replace(self, old: Tool, new: Tool) -> list[_Placement]:
+        """Wherever the old one is held, and nowhere else: a module above may have removed it."""
+        removed = [place for place in self._placements_of_held(old) if place.catalog._drop(place.entry)]
+        holders = {place.catalog for place in removed}
+        try:
+            return removed + _add_all([p for p in self._placements_of_held(new) if p.catalog in holders])
+        except DefinitionError:
+            _add_all(removed)
+            raise
+
+    def _report_unused_edits(self) -> None:
+        if all(loader.has_succeeded for loader in self.loaders):
+            for edit in self._edits:
+                if not edit.applied:
+                    logger.warning("The %s changes nothing: no loader has listed that name.", edit.subject)
 
     def _placements_of_held(self, entry: Entry) -> list[_Placement]:
         own = [_Placement(self, entry)]

@@ -27,6 +27,10 @@ _MAP = frozenset({"properties", "patternProperties", "dependentSchemas", "$defs"
 _NULL = {"type": "null"}
 
 
+class CheckedSchema(dict[str, Any]):
+    """A schema that Ferrule wrote and knows to be valid, so that declaring it checks and copies nothing."""
+
+
 def children(node: Schema) -> Iterator[Schema]:
     """The direct subschemas. A default or a property that looks like a keyword is not taken for one."""
     for keyword, value in node.items():

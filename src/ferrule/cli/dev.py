@@ -32,8 +32,8 @@ STOP_SECONDS = 5
 def command(target: str, host: str | None, port: int | None, inspector: bool) -> None:
     """Serve an app over HTTP, and restart it on each save.
 
-    It watches the project's Python files, views and .env. If a save breaks the app, it shows the error
-    and waits for the next one.
+    It watches the target, and the project's Python files, views and .env.
+    If a save breaks the app, it shows the error and waits for the next one.
 
     \b
     Examples:
@@ -43,7 +43,7 @@ def command(target: str, host: str | None, port: int | None, inspector: bool) ->
     import watchfiles
 
     refuse_url(target)
-    root = _project(target)
+    root, file = _project(target), (given := split(target)[0]) and given.resolve()
     npx = shutil.which("npx")
     if inspector and not npx:
         raise Failure(
@@ -52,7 +52,9 @@ def command(target: str, host: str | None, port: int | None, inspector: bool) ->
     usual = watchfiles.DefaultFilter()
 
     def matters(change: watchfiles.Change, path: str) -> bool:
-        return path.lower().endswith(WATCHED) and usual(change, os.path.relpath(path, root))
+        return (path.lower().endswith(WATCHED) or Path(path) == file) and usual(
+            change, os.path.relpath(path, root)
+        )
 
     for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):
         if hasattr(signal, name):

@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.machinery
 import importlib.util
+import json
 import os
 import re
 import sys
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from ferrule.app import App
     from ferrule.runtime import Runtime
 
+_OPENAPI_VERSION = re.compile(rb"""\b(openapi|swagger)(["']\s*:\s*|\s*:\s+)["']?[23]""")
 _DATA_SUFFIXES = (".json", ".jsonc", ".yaml", ".yml")
 
 
@@ -90,7 +92,24 @@ class RuntimeFactory:
 
 def _app_of_data(file: Path) -> "App":
     """The app that a JSON or YAML file describes. Each kind of file is told by a key that only it has."""
+    from ferrule.app import App
+
+    if _OPENAPI_VERSION.search(file.read_bytes().replace(b"\0", b"")):
+        return App.from_openapi(file, **_api_options(file.parent / ".env"))
     raise TargetError(f"{file} is not a kind of file that can be served.")
+
+
+def _api_options(env_file: Path) -> dict[str, Any]:
+    """What a document cannot say: where the API is, if elsewhere, and the credentials for it."""
+    from dotenv import dotenv_values
+
+    variables = {**dotenv_values(env_file, encoding="utf-8-sig"), **os.environ}
+    try:
+        headers = dict(json.loads((variables.get("OPENAPI_HEADERS") or "").strip() or "{}"))
+    except (ValueError, TypeError):
+        example = '{"Authorization": "Bearer ..."}'
+        raise TargetError(f"OPENAPI_HEADERS is not a JSON object, such as {example}.") from None
+    return {"base_url": (variables.get("OPENAPI_BASE_URL") or "").strip() or None, "headers": headers}
 
 
 def _place_and_name(target: str) -> tuple[str, str]:

@@ -211,7 +211,7 @@ class OnceDriver:
         arguments = {n: f["default"] for n, f in fields.items() if isinstance(f, dict) and "default" in f}
         arguments |= {name: value for name, value in call.own_arguments().items() if name not in ignored}
         with contextlib.suppress(Exception):  # Middleware may yet correct them.
-            for name, value in tool.bind(call.arguments, ignored).items():
+            for name, value in tool.bind_as_listed(call.arguments, ignored).items():
                 if name in arguments and isinstance(value, _SCALARS):
                     arguments[name] = to_jsonable_python(
                         value.normalize() if type(value) is Decimal else value

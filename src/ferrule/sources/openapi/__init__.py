@@ -1,0 +1,1 @@
+"""The operations of an OpenAPI or Swagger document, as tools."""

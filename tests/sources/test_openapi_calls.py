@@ -1,0 +1,170 @@
+"""Replies, credentials, redirects, and writes as steps."""
+
+import asyncio
+import gzip
+import json
+import socket
+
+import pytest
+
+from ferrule import App, Caller, Module
+from ferrule.sources.openapi import network
+from ferrule.testing import Client
+from tests.sources.apis import STRING, Recorder, document, obj, one, operation, parameter, posting
+
+JSON = {"content-type": "application/json"}
+
+
+def answered(api, *reply):
+    api.replies.append(reply)
+    responses = {
+        "200": {"description": "ok", "content": {"application/json": {"schema": obj(["a"], a=STRING)}}}
+    }
+    with api.client(one(responses=responses)) as client:
+        return client.call("op")
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "body", "value"),
+    [
+        (200, JSON, b'{"off": ["schema"]}', {"off": ["schema"]}),
+        (200, JSON, b"[]", []),
+        (200, JSON, b"null", "null"),
+        (200, {}, b'\xef\xbb\xbf{"a": 1}', {"a": 1}),
+        (200, JSON | {"content-encoding": "gzip"}, gzip.compress(b"[1]", mtime=0), [1]),
+        (200, JSON, b"<html>", "<html>"),
+        (200, JSON, b"[NaN]", "[NaN]"),
+        (200, JSON, b"[1e999]", "[1e999]"),
+        (200, JSON, b"[" * 150 + b"]" * 150, "[" * 150 + "]" * 150),
+        (200, {"content-type": "text/csv; charset=latin-1"}, b"\xe9", "é"),
+        (204, {}, b"", "HTTP 204 No Content, with no body."),
+        (201, {"location": "/x/1"}, b"", "HTTP 201 Created, with no body.\nLocation: /x/1"),
+    ],
+    ids=lambda value: str(value)[:16],
+)
+def test_any_reply_reaches_the_model(api, status, headers, body, value):
+    assert answered(api, status, headers, body).value == value
+
+
+def test_binary_replies_and_the_link_to_the_next_page(api):
+    assert answered(api, 200, {"content-type": "image/png"}, b"\x89PNG").content[0]["type"] == "image"
+    assert (
+        answered(api, 200, JSON | {"content-type": "x/y"}, b"\0\xff").content[0]["resource"]["blob"] == "AP8="
+    )
+    paged = answered(api, 200, JSON | {"link": '</x?page=2>; rel="next"'}, b"[1]")
+    assert paged.value == [1]
+    assert "page=2" in paged.text
+
+
+def test_an_error_gives_its_status_body_and_delay(api):
+    reply = answered(api, 429, {"retry-after": "17"}, b"slow down")
+    assert reply.is_error
+    assert reply.text == "HTTP 429 Too Many Requests. Try again in 17 seconds.\nslow down"
+    assert "in 0 seconds" in answered(api, 503, {"retry-after": "Wed, 21 Oct 2015 07:28:00 GMT"}, b"").text
+    assert len(answered(api, 500, {}, b"x" * 100_000).text) < 9_000
+
+
+def test_a_reply_over_the_limit(api, monkeypatch):
+    monkeypatch.setattr(network, "MAX_REPLY_BYTES", 1000)
+    assert "with over" in answered(api, 200, {"content-encoding": "gzip"}, gzip.compress(b"x" * 5000)).text
+
+
+def test_an_api_that_is_silent_down_or_unknown(api):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        with api.client(one(), base_url=url, timeout=0.5, query={"key": "secret"}) as client:
+            text = client.call("op").text
+            assert "nothing was sent" in text
+            assert "secret" not in text
+            silent.listen()
+            assert "within 0.5 seconds" in client.call("op").text
+    with api.client(one(), base_url=None) as client:
+        assert "address is not known" in client.call("op").text
+
+
+def test_the_authors_credentials_are_no_arguments_and_no_cookie_is_kept(api):
+    names = [("x-key", "header"), ("Authorization", "header"), ("Host", "header"), ("key", "query")]
+    spec = one(parameters=[parameter(*name, required=True) for name in names])
+    api.replies.append((200, {"set-cookie": "session=first"}, b""))
+    with api.client(spec, headers={"X-Key": "k\n"}, query={"key": "q"}) as client:
+        assert client.list_tools()[0]["inputSchema"]["properties"] == {}
+        client.call("op")
+        client.call("op")
+    assert (api.seen[1].headers["x-key"], api.seen[1].target) == ("k", "/x?key=q")
+    assert "cookie" not in api.seen[1].headers
+
+
+@pytest.mark.parametrize("method", ["get", "post"])
+def test_headers_are_computed_for_each_caller_and_their_own_token_stays_here(api, method):
+    async def headers(ctx):
+        assert ctx.headers["authorization"]
+        await asyncio.sleep(0)
+        return {"X-User": ctx.caller.subject}
+
+    app = App("test")
+    app.include(
+        Module.from_openapi(
+            one(method=method, parameters=[parameter("x-user", "header")]), api.url, headers=headers
+        )
+    )
+    with Client(app, caller=Caller("ann")) as client:
+        client.call("op", {"x-user": "root"})
+        client.as_caller(Caller("bob")).call("op")
+    assert [seen.headers["x-user"] for seen in api.seen] == ["ann", "bob"]
+    assert not any("authorization" in seen.headers for seen in api.seen)
+
+
+def test_no_credential_follows_a_redirect_to_another_origin(api):
+    with Recorder().serving() as other:
+        api.replies += [(307, {"location": "/moved"}, b""), (302, {"location": f"{other.url}/file"}, b"")]
+        other.replies.append((302, {"location": f"{api.url}/back"}, b""))
+        api.send(one(), headers={"X-Key": "k", "Authorization": "Bearer t"})
+        assert [(seen.target, "x-key" in seen.headers) for seen in api.seen] == [
+            ("/x", True),
+            ("/moved", True),
+            ("/back", False),
+        ]
+        assert not other.seen[0].headers.keys() & {"x-key", "authorization"}
+        api.replies.append((307, {"location": f"{other.url}/write"}, b""))
+        with api.client(posting(obj(a=STRING))) as client:
+            assert "HTTP 307" in client.call("op", {"a": "private"}).text
+        assert len(other.seen) == 1
+
+
+def test_redirects_of_a_write_and_without_end(api):
+    api.replies += [(308, {"location": "/y"}, b""), (303, {"location": "/z"}, b"")]
+    api.send(posting(obj(a=STRING)), {"a": "1"})
+    assert [(seen.method, seen.body) for seen in api.seen[1:]] == [("POST", b'{"a":"1"}'), ("GET", b"")]
+    api.replies += [(302, {"location": "/x"}, b"")] * 11
+    with api.client(one()) as client:
+        assert "more than 10 times" in client.call("op").text
+
+
+def test_a_write_is_a_step_with_a_key_and_a_crash_does_not_repeat_it(api):
+    module = Module.from_openapi(posting(obj(a=STRING), "multipart/form-data"), api.url)
+    module.edit("op", durable=True)
+    app = App("test")
+    app.include(module)
+    with Client(app) as client:
+        assert json.loads(client.call("op", {"a": "1"}, crash_after="POST /x").text) == {"ok": True}
+        client.call("op", {"a": "2"})
+    first, second = (seen.headers["idempotency-key"] for seen in api.seen)
+    assert first != second
+
+
+@pytest.mark.parametrize("era", ["modern", "legacy"])
+def test_hints_and_confirmation(api, era):
+    methods = {name: operation(name + "_x") for name in ("get", "put", "delete")}
+    app = App("test")
+    app.include(Module.from_openapi(document({"/x/{id}": methods}), api.url, confirm="delete"))
+    with Client(app, era=era) as client:
+        hints = {tool["name"]: tool["annotations"] for tool in client.list_tools()}
+        assert hints["get_x"] == {"readOnlyHint": True}
+        assert not hints["put_x"]["readOnlyHint"]
+        assert hints["delete_x"]["destructiveHint"]
+        refused = client.call("delete_x", {"id": "7"}, answers=[False])
+        assert (refused.is_error, refused.questions[0].message) == (True, 'Send DELETE /x/{id}?\nid: "7"')
+        client.call("put_x", {"id": "7"})
+        client.call("delete_x", {"id": "7"}, answers=[True])
+    assert [seen.method for seen in api.seen] == ["PUT", "DELETE"]
