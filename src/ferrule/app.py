@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import os
 import pkgutil
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from starlette.applications import Starlette
 
     from ferrule.catalog.route import HttpRoute
+    from ferrule.protocol.skills import SkillFolders
     from ferrule.replica import Replica
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
@@ -75,6 +77,8 @@ class App(Module):
             "icons": icons and list(icons),
         }
         self._routes: list[HttpRoute] = []
+        self._extensions = list(extensions)
+        self._skills: SkillFolders | None = None
         self._approval_hooks: list[Callable[[ApprovalRequest], Any]] = []
         self._definition = AppDefinition(
             name,
@@ -84,7 +88,7 @@ class App(Module):
             self.dependency_overrides,
             self._live,
             self._routes,
-            tuple(extensions),
+            self._extensions,
             self._approval_hooks,
         )
         self.declared_settings = settings
@@ -137,6 +141,18 @@ class App(Module):
         """Call a function, which may take the app, after the last request."""
         self.catalog.add_hooks(lifespans=[lambda: _around(None, self._bound(hook))])
         return hook
+
+    def skills(self, folder: str | os.PathLike[str], *, scopes: Iterable[str] = ()) -> None:
+        """Serve the Agent Skills in a folder, to callers who hold the scopes. Call it before serving.
+
+        A relative path counts from the file that declares the app.
+        """
+        from ferrule.protocol.skills import SkillFolders
+
+        if self._skills is None:
+            self._skills = SkillFolders()
+            self._extensions.append(self._skills.extension)
+        self._skills.add(self, (self.file.parent if self.file else Path()) / folder, scopes)
 
     def on_approval(self, hook: Hook) -> Hook:
         """Call a function with each new `ApprovalRequest`, so that it can tell the approvers."""

@@ -20,6 +20,7 @@ from ferrule.protocol.calls import Calls
 from ferrule.protocol.inspector import RequestInspector
 from ferrule.protocol.lists import Lists
 from ferrule.protocol.server import register
+from ferrule.protocol.server_card import card_route
 from ferrule.protocol.subscriptions import Subscriptions
 from ferrule.protocol.task_methods import TaskMethods
 from ferrule.protocol.tracing import TelemetryMiddleware
@@ -153,6 +154,7 @@ class Runtime:
             settings, access, lifecycle, self.events, telemetry, self.closing, self.store, self.links
         )
         self.routes += page_routes(self.name, tasks, approvals)
+        self.routes.append(card_route(self.name, definition.about, settings, self.links.url))
 
         async def task_service() -> TaskService:
             return tasks

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 from ferrule import App, Audio, Context, Declined, File, Image, InputRequiredResult, Message, ToolError
 
 app = App("conformance", version="1.0", list_changed=True)
+app.skills("skills")
 
 PIXEL = Image(
     base64.b64decode(

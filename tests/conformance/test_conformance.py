@@ -34,3 +34,16 @@ def test_every_scenario_passes(spawn, tmp_path, revision, era, expected):
         if check["status"] == "FAILURE"
     ]
     assert failures == []
+
+
+def test_the_skills_scenarios_pass(spawn, tmp_path):
+    server = spawn(Path(__file__).with_name("server.py"))
+    for part in ("enumeration", "manifest", "directory"):
+        command = [node(), RUNNER, "server", "--scenario", f"sep-2640-skills-{part}", "-o", tmp_path / part]
+        ran = subprocess.run(
+            [*command, "--url", server.url], capture_output=True, encoding="utf-8", cwd=tmp_path
+        )
+        [report] = (tmp_path / part).rglob("checks.json")
+        statuses = {check["status"] for check in json.loads(report.read_bytes())}
+        assert "SUCCESS" in statuses, ran.stdout
+        assert not statuses & {"FAILURE", "WARNING"}, ran.stdout
