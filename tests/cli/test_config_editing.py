@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ferrule.cli import jsonc
+from ferrule.sources import jsonc
 
 AWKWARD = st.sampled_from(["//", "/* x */", ",}", '"', "\\", "é", "servers", "a", ""])
 VALUES = st.recursive(

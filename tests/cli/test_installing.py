@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from mcp import Client, StdioServerParameters
 
-from ferrule.cli import clients, jsonc
+from ferrule.cli import clients
+from ferrule.sources import jsonc
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions and links")
 

@@ -48,7 +48,7 @@ class Arguments:
     def bind(self, arguments: Mapping[str, Any], ignored: Collection[str]) -> dict[str, Any]:
         """The handler's keyword arguments, or an `ArgumentError`."""
         # As JSON, so that strict models take dates, enums and tuples in the only form a client can send.
-        text = _encode(_without_ignored(arguments, self.schema["properties"], ignored))
+        text = _encode(without_ignored(arguments, self.schema["properties"], ignored))
         validate: Callable[[bytes], dict[str, Any]] = self._validator.validate
         try:
             if not self._must_coerce_first(text):
@@ -96,7 +96,7 @@ class CustomArguments:
 
     def bind(self, arguments: Mapping[str, Any], ignored: Collection[str]) -> dict[str, Any]:
         """The handler's keyword arguments, or an `ArgumentError`."""
-        values: dict[str, Any] = _decode(_encode(_without_ignored(arguments, self._declared, ignored)))
+        values: dict[str, Any] = _decode(_encode(without_ignored(arguments, self._declared, ignored)))
         valid = ", ".join(self._declared) or "none"
         found = [
             f"{key[:80]}: unknown name; valid names: {valid}" for key in values if not self._accepts(key)
@@ -171,15 +171,16 @@ def only_declared(
     arguments: Mapping[str, Any], declared: Collection[str], ignored: Collection[str]
 ) -> dict[str, Any]:
     """The arguments without the ignored ones, or an `ArgumentError` if another is not declared."""
-    kept = _without_ignored(arguments, declared, ignored)
+    kept = without_ignored(arguments, declared, ignored)
     if unknown := [f"{name[:80]}: unknown name" for name in kept if name not in declared]:
         raise ArgumentError(bulleted(INVALID, unknown))
     return kept
 
 
-def _without_ignored(
+def without_ignored(
     arguments: Mapping[str, Any], declared: Collection[str], ignored: Collection[str]
 ) -> dict[str, Any]:
+    """The arguments without those that a client adds by itself, unless they are declared."""
     return {
         key: value
         for key, value in arguments.items()

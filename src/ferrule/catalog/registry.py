@@ -14,6 +14,7 @@ from ferrule.catalog.loader import Loader, run_due
 from ferrule.catalog.prompt import Prompt
 from ferrule.catalog.resource import Resource, ViewResource
 from ferrule.catalog.tool import Tool
+from ferrule.catalog.view import VIEW_MIME_TYPE
 from ferrule.errors import DefinitionError
 
 if TYPE_CHECKING:
@@ -137,6 +138,7 @@ class Catalog:
         self.loaders: tuple[Loader, ...] = ()
         """Those of this module and of every included one."""
         self._lifespans: tuple[Lifespan, ...] = ()
+        self._instructions: tuple[Callable[[], str | None], ...] = ()
         self._policy = policy or Policy()
         self._parents: list[tuple[Catalog, str]] = []
         self._views = 0
@@ -180,12 +182,22 @@ class Catalog:
             added = _add_all(self._placements(entry))
         _notify(added)
 
-    def add_hooks(self, loaders: Iterable[Loader] = (), lifespans: Iterable[Lifespan] = ()) -> None:
-        """Add loaders and lifespans here and in every catalogue that includes this one, each once."""
+    def instructions(self, own: str | None) -> str | None:
+        """The app's own instructions, then those that its sources have now."""
+        return "\n\n".join(filter(None, (own, *(give() for give in self._instructions)))) or own
+
+    def add_hooks(
+        self,
+        loaders: Iterable[Loader] = (),
+        lifespans: Iterable[Lifespan] = (),
+        instructions: Iterable[Callable[[], str | None]] = (),
+    ) -> None:
+        """Add these here and in every catalogue that includes this one, each once."""
         with _changing:
             for catalog in self._with_ancestors():
                 catalog.loaders = tuple(dict.fromkeys((*catalog.loaders, *loaders)))
                 catalog._lifespans = tuple(dict.fromkeys((*catalog._lifespans, *lifespans)))
+                catalog._instructions = tuple(dict.fromkeys((*catalog._instructions, *instructions)))
                 catalog.revision += 1
 
     def include(self, child: "Catalog", prefix: str) -> None:
@@ -198,7 +210,7 @@ class Catalog:
             declared = [entry for entry in child.entries() if not isinstance(entry, ViewResource)]
             added = _add_all([place for entry in declared for place in self._placements(entry, prefix)])
             child._parents.append((self, prefix))
-            self.add_hooks(child.loaders, child._lifespans)
+            self.add_hooks(child.loaders, child._lifespans, child._instructions)
         _notify(added)
 
     def remove(self, kind: str, key: str, entry: Entry | None) -> None:
@@ -239,6 +251,12 @@ class Catalog:
         with _changing:
             for catalog in self._with_ancestors():
                 catalog.revision += 1
+
+    def announce(self, changed: ListName) -> None:
+        """Have clients told that a list has changed, though it shows the same."""
+        for catalog in self._with_ancestors():
+            for watcher in tuple(catalog.watchers):
+                watcher(changed)
 
     def _with_ancestors(self) -> list["Catalog"]:
         return [self, *(catalog for parent, _ in self._parents for catalog in parent._with_ancestors())]
@@ -285,7 +303,7 @@ class Catalog:
         if key not in table or table[key].origin is not entry.origin:
             return False
         table.drop(key)
-        self._views -= isinstance(entry, ViewResource)
+        self._views -= _is_view(entry)
         self.revision += 1
         return True
 
@@ -308,9 +326,13 @@ def _add_all(placements: list[_Placement]) -> list[_Placement]:
     for catalog, entry in placements:
         table, key = catalog._table_and_key(entry)
         table.put(key, entry)
-        catalog._views += isinstance(entry, ViewResource)
+        catalog._views += _is_view(entry)
         catalog.revision += 1
     return placements
+
+
+def _is_view(entry: Entry) -> bool:
+    return isinstance(entry, Resource) and entry.mime_type == VIEW_MIME_TYPE
 
 
 def _notify(changes: list[_Placement]) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from mcp_types import (
     Annotations,
@@ -14,6 +14,7 @@ from mcp_types import (
     TextContent,
 )
 
+from ferrule.caller import Caller
 from ferrule.catalog import hints
 from ferrule.catalog.content import BINARY, Audio, File, Image, Wire, contents, to_wire, without_none
 from ferrule.catalog.entry import Completable, Options, check_options, checked_wire
@@ -37,6 +38,15 @@ class ResourceOptions(Options, total=False):
     cache_scope: Literal["public", "private"] | None
     allow_paths: Collection[str]
     view: ViewOption
+
+
+class Subscriber(NamedTuple):
+    """One client's subscription to one URI, on this replica."""
+
+    key: object
+    """The same for all subscriptions of a stream or session."""
+    notify: Callable[[], None]
+    active: Callable[[], bool]
 
 
 class Resource(Completable):
@@ -87,6 +97,9 @@ class Resource(Completable):
             page = self._view_scheme + uri.removeprefix(self._scheme)
             items = [item | {"_meta": self.view.linked(page, item.get("_meta", {}))} for item in items]
         return {"contents": items}
+
+    async def subscribed(self, uri: str, subscriber: Subscriber, caller: Caller | None) -> None:
+        """Called for each subscription, for a resource whose updates do not come from `resource_updated`."""
 
     def _template_of(self, uri: str) -> Template | None:
         return Template(uri, self._arguments.schema, self.handler.subject) if "{" in uri else None

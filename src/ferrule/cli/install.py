@@ -12,11 +12,12 @@ from typing import Any
 
 import click
 
-from ferrule.cli import jsonc, options
+from ferrule.cli import options
 from ferrule.cli.clients import CLIENTS
 from ferrule.cli.failures import Failure
 from ferrule.cli.targets import load_app, split
 from ferrule.cli.text import print_json, printable, stdout_reserved
+from ferrule.sources import jsonc
 
 MAX_FILE_BYTES = 64 * 1024 * 1024
 BOM = "\ufeff"

@@ -73,7 +73,7 @@ class Lists:
         return {
             "supportedVersions": list(MODERN_PROTOCOL_VERSIONS),
             "capabilities": self.capabilities(modern=True, notified=True),
-            "instructions": self.instructions,
+            "instructions": self.access.catalog.instructions(self.instructions),
             **self._hints(personal=False),
         }
 

@@ -120,6 +120,8 @@ def register(
         if method.handshake:
             notified = ctx.request is None or lists.settings.protocol_era == "legacy"
             result["capabilities"] = lists.capabilities(modern=False, notified=notified)
+            if instructions := access.catalog.instructions(lists.instructions):
+                result["instructions"] = instructions
         elif method.target == "tool" and (task := result.get("_meta", {}).get(_CREATED)):
             return {"task": task}
         version = result["protocolVersion"] if method.handshake else ctx.protocol_version

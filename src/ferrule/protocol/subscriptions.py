@@ -125,6 +125,7 @@ class Subscriptions:
         self._check_topics(len(topics) + (topic not in topics))
         await self.events.connect()
         _subscribe(request, session, topic, uri, caller)
+        await found[0].subscribed(uri, session.listener.subscriber(topic), caller)
         return {}
 
     async def unsubscribe(self, request: ClientRequest) -> dict[str, Any]:
@@ -184,6 +185,8 @@ class Subscriptions:
             listener.add(topic, name)
             if topic.kind == "task":
                 listener.push(topic)
+            elif topic.kind == "resource" and (found := access.resource(name, caller)):
+                await found[0].subscribed(name, listener.subscriber(topic), caller)
         return accepted
 
     async def _forward(

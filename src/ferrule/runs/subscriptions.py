@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from ferrule.catalog.resource import Subscriber
 from ferrule.store import Event
 from ferrule.store.events import EventBus
 
@@ -33,6 +34,10 @@ class Listener:
         """Undo `add`."""
         self.topics.pop(topic, None)
         self._events.discard(topic, self.push)
+
+    def subscriber(self, topic: Event) -> Subscriber:
+        """For a source that reports a resource's updates to this listener alone."""
+        return Subscriber(self, lambda: self.push(topic), lambda: not self._closed and topic in self.topics)
 
     def push(self, event: Event) -> None:
         """Queue an event, or drop the subscriber if it has stopped reading."""
