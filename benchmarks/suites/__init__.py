@@ -1,6 +1,6 @@
 """Each suite takes a `Plan` and returns a `Table`."""
 
-from benchmarks.suites import calls, fleet, parked, startup, streams, tasks
+from benchmarks.suites import calls, fleet, openapi, parked, startup, streams, tasks
 
 SUITES = {
     "calls": calls.modern,
@@ -15,4 +15,6 @@ SUITES = {
     "idle": tasks.idle,
     "streams": streams.listen,
     "startup": startup.stdio,
+    "api-load": openapi.loading,
+    "api-calls": openapi.calls,
 }
