@@ -4,12 +4,15 @@ Each `from_*` method makes `cls(name)`, so that it gives an `App` when it is cal
 of `ferrule.sources` fill it. It imports that part itself: an app that has no source loads none.
 """
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from ferrule import catalog
 
 if TYPE_CHECKING:
+    from ferrule.sources.mcp.server import ServerOptions, Target
     from ferrule.sources.openapi.document import Source
     from ferrule.sources.openapi.tools import ApiOptions
 
@@ -66,4 +69,44 @@ class Module(catalog.Module):
         document = fastapi_app.document_of(api)
         module = cls(name or document.title)
         fastapi_app.add_fastapi_tools(module, api, document, host, **options)
+        return module
+
+    @classmethod
+    def from_server(
+        cls, url_or_command: "Target", *, name: str | None = None, **options: "Unpack[ServerOptions]"
+    ) -> Self:
+        """What another MCP server serves, of either era: at a URL, or from a command as a list of words.
+
+        Args:
+            name: The module's, and the server's in messages. By default, the host or the program.
+            headers: Sent with each request: a dict, or a function that makes one from the `Context`.
+            list_headers: Where `headers` is a function, those for requests that no call makes.
+            env: The command's environment, beside `PATH`, `HOME` and the like.
+            cwd: The folder that the command starts in.
+            per_caller: Whether each caller has a session, or a child, of their own. By default, at a URL.
+            max_sessions: How many of those are kept: by default 1,000 sessions or 50 children.
+            wait: Seconds after which requests go on without a server that is still starting.
+        """
+        from ferrule.sources.mcp.mirror import Mirror
+        from ferrule.sources.mcp.server import Server
+
+        server = Server.of(url_or_command, name, options)
+        module = cls(server.name)
+        Mirror(module, server)
+        return module
+
+    @classmethod
+    def from_config(cls, path: str | os.PathLike[str], *, name: str | None = None) -> Self:
+        """The servers of a client's `mcp.json`. If it has several, each one's name is a prefix.
+
+        Args:
+            name: The module's. By default, the file's.
+        """
+        from ferrule.sources.mcp.config import read_servers
+        from ferrule.sources.mcp.mirror import Mirror
+
+        file = Path(path).expanduser().absolute()
+        module = cls(name or file.stem.lstrip("."))
+        for server, prefix in read_servers(file):
+            Mirror(module, server, prefix)
         return module

@@ -96,6 +96,8 @@ def _app_of_data(file: Path) -> "App":
 
     if _OPENAPI_VERSION.search(file.read_bytes().replace(b"\0", b"")):
         return App.from_openapi(file, **_api_options(file.parent / ".env"))
+    if file.suffix.lower() in (".json", ".jsonc"):
+        return App.from_config(file)
     raise TargetError(f"{file} is not a kind of file that can be served.")
 
 

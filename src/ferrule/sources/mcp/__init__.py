@@ -1,0 +1,1 @@
+"""Another MCP server, as the entries of a module."""
