@@ -105,6 +105,27 @@ def install_node_packages():
         say(f"{'npm ci failed' if npm else 'there is no npm'}, so the tests that need Node will skip")
 
 
+def install_agent_libraries():
+    """They need other versions of the SDK, so they get an environment of their own."""
+    wanted, folder = ROOT / "tests" / "agents" / "requirements.txt", VENV / "agents"
+    if is_current(stamp := folder / "installed", wanted):
+        return
+    say("installing the agent libraries that the tests use")
+    require("make an environment", sys.executable, "-m", "venv", "--clear", "--without-pip", folder)
+    pip = (
+        PYTHON,
+        "-m",
+        "pip",
+        "--python",
+        folder / PYTHON.relative_to(VENV),
+        "install",
+        "-q",
+        "--no-compile",
+    )
+    require("install the agent libraries", *pip, "--disable-pip-version-check", "-r", wanted)
+    stamp.write_text(fingerprint(wanted))
+
+
 def become(*arguments):
     """Run Python in .venv so that signals and the exit status are its own."""
     command = [str(PYTHON), *arguments]
@@ -124,6 +145,7 @@ def serve(options):
 def test(options):
     install(dev=True)
     install_node_packages()
+    install_agent_libraries()
     become("-m", "pytest", *PARALLEL, *options)
 
 
