@@ -14,6 +14,7 @@ from benchmarks.machine import cpu_seconds
 from benchmarks.plan import Table, Target
 from benchmarks.wire import TASKS, call, connect, expect, text
 from ferrule.store import store_for
+from ferrule.testing.contract.base import sweep_all
 from tests.support.postgres import cluster
 
 APP = "benchmarks.apps.reporting"
@@ -85,9 +86,9 @@ async def _slowest_list(store):
     return max(times)
 
 
-async def _measure(plan, url, database):
+async def _measure(plan, url, postgres):
     env = {"MCP_STORE_URL": url, "MCP_MAX_PARKED_TASKS": str(10**9)}
-    store = store_for(url, "bench")
+    store, database = store_for(url, "bench"), postgres and postgres.pid
     async with contextlib.AsyncExitStack() as stack:
         await store.open()
         stack.push_async_callback(store.close)
@@ -100,6 +101,11 @@ async def _measure(plan, url, database):
         with servers.ferrule(env, app=APP) as worker:
             _, few = await _idle(worker, database, 1)
         ids += await _copy(store, model, plan.stored - 100)
+        if postgres:
+            # The clean-up after so many writes is done now, so that only the cost of sleeping is measured.
+            postgres.sql(f"DELETE FROM {store.schema}.events")
+            await sweep_all(store)
+            postgres.sql("VACUUM ANALYZE; CHECKPOINT")
         worker = stack.enter_context(servers.ferrule(env, app=APP))
         share, many = await _idle(worker, database, 4 * plan.seconds)
         listing = await _slowest_list(store)
@@ -137,7 +143,7 @@ def parked(plan):
     with cluster() as postgres, servers.scratch() as folder:
         stores = {
             "SQLite": (f"sqlite:///{folder}/store.db", None),
-            "PostgreSQL": (postgres.url, postgres.pid),
+            "PostgreSQL": (postgres.url, postgres),
         }
         rows = {name: uvloop.run(_measure(plan, *where)) for name, where in stores.items()}
     columns = [

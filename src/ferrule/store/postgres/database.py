@@ -50,21 +50,22 @@ class Database:
         self._connect: Callable[[], Awaitable[Connection]] = lambda: psycopg.AsyncConnection.connect(
             **options, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.AsyncRawCursor
         )
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self.loop: asyncio.AbstractEventLoop | None = None
+        """The thread's loop, while the store is open."""
         self._idle: list[Connection] = []
         self._busy: set[Connection] = set()
         self._read_committed: bool | None = None
 
     def open(self) -> None:
         """Start the thread. Connections are made as they are needed."""
-        if self._loop is None:
-            self._loop = asyncio.SelectorEventLoop()
+        if self.loop is None:
+            self.loop = asyncio.SelectorEventLoop()
             self._slots, self._large = asyncio.Semaphore(POOL_SIZE), asyncio.Semaphore(2)
-            threading.Thread(target=_run, args=[self._loop], name="ferrule-postgres", daemon=True).start()
+            threading.Thread(target=_run, args=[self.loop], name="ferrule-postgres", daemon=True).start()
 
     async def close(self) -> None:
         """Give the uses under way a second, then disconnect."""
-        loop, self._loop = self._loop, None
+        loop, self.loop = self.loop, None
         if loop is not None:
             closing = asyncio.run_coroutine_threadsafe(self._close(), loop)
             closing.add_done_callback(lambda _: loop.call_soon_threadsafe(loop.stop))
@@ -79,10 +80,12 @@ class Database:
         seconds: float = TIMEOUT_SECONDS,
     ) -> T:
         """Run `work` on the thread. `size` is about how many bytes it sends or reads."""
-        if self._loop is None:
+        if self.loop is None:
             raise StoreUnavailable(_CLOSED)
         use = self._use(work, transaction, size, seconds + size / _SLOWEST_BYTES_PER_SECOND)
-        running = contextvars.Context().run(asyncio.run_coroutine_threadsafe, use, self._loop)
+        if asyncio.get_running_loop() is self.loop:
+            return await use
+        running = contextvars.Context().run(asyncio.run_coroutine_threadsafe, use, self.loop)
         return await asyncio.shield(asyncio.wrap_future(running))
 
     async def _use(

@@ -189,9 +189,10 @@ END $$;
 -- Every tool that has working tasks, at one step into the index for each.
 CREATE VIEW working_tools AS
 WITH RECURSIVE found(name) AS (
-    SELECT min(tool) FROM tasks WHERE turn IS NOT NULL
+    (SELECT tool FROM tasks WHERE turn IS NOT NULL ORDER BY tool LIMIT 1)
     UNION ALL
-    SELECT (SELECT min(tool) FROM tasks WHERE turn IS NOT NULL AND tool > name) FROM found WHERE name IS NOT NULL
+    SELECT (SELECT tool FROM tasks WHERE turn IS NOT NULL AND tool > name ORDER BY tool LIMIT 1)
+    FROM found WHERE name IS NOT NULL
 ) SELECT name FROM found WHERE name IS NOT NULL;
 
 CREATE FUNCTION find_unclaimed(_known text[], _seconds float8, _limit bigint) RETURNS text[]
@@ -215,7 +216,8 @@ BEGIN
         _count.active - (SELECT count(*) FROM tasks WHERE token IS NOT NULL),
         clock() - least(clock(), (
             SELECT min(least(
-                (SELECT min(free_at) FROM tasks WHERE tool = name AND token IS NULL AND free_at IS NOT NULL),
+                (SELECT free_at FROM tasks WHERE tool = name AND token IS NULL AND free_at IS NOT NULL
+                ORDER BY free_at LIMIT 1),
                 (SELECT min(free_at) FROM tasks WHERE tool = name AND token IS NOT NULL)
             )) FROM working_tools
         )),

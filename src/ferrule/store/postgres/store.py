@@ -135,7 +135,7 @@ class PostgresStore(PostgresTaskQueue, Store):
 
     @asynccontextmanager
     async def listen(self, deliver: Callable[[Event], None]) -> AsyncIterator[None]:
-        listener = Listener(functools.partial(self._call, "read_events"), deliver)
+        listener = Listener(self._database, functools.partial(self._call, "read_events"), deliver)
         self._listeners.add(listener)
         try:
             async with listener.running():

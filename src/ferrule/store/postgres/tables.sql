@@ -59,6 +59,8 @@ CREATE TABLE IF NOT EXISTS tasks (
     signals json,
     errored boolean NOT NULL DEFAULT false
 );
+-- A task that leaves the queue leaves dead entries at its head, however many finished tasks the table holds.
+ALTER TABLE tasks SET (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
 -- For lists. "POSIX" sorts like "C", and a query must name it to use the index. Otherwise the planner, to
 -- which all indexes of a small table look alike, would read through one of these to find an id.
 -- For the same reason, a condition that is always true keeps an index for queries that name its first column.

@@ -51,7 +51,8 @@ END $$;
 CREATE FUNCTION _first_turn(_tool text) RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
     RETURN 1 + least((SELECT last_value FROM claimed_turn), (
-        SELECT turn FROM tasks WHERE tool = _tool AND token IS NULL AND free_at IS NOT NULL
+        -- A variable takes the collation of its function's arguments, and the index has the default one.
+        SELECT turn FROM tasks WHERE tool = _tool COLLATE "default" AND token IS NULL AND free_at IS NOT NULL
         ORDER BY free_at, turn LIMIT 1
     ));
 END $$;
@@ -68,6 +69,9 @@ DECLARE
     _own counts;
     _call record;
     _refused text;
+    _lane text;
+    _turn bigint;
+    _last_turns jsonb := '{}';
     _results json[];
     _created text[];
     _changes counts[];
@@ -96,15 +100,22 @@ BEGIN
             WHEN _app.parked >= _parked_total THEN 'parked_total'
         END;
         IF _refused IS NULL THEN
+            -- Looked up once a batch, since the ends of these indexes have dead entries until a vacuum.
+            _lane := _call.name::text || _call.tool;
+            _turn := (_last_turns ->> _lane)::bigint + 1;
+            IF _turn IS NULL THEN
+                _turn := greatest(_first_turn(_call.tool), (
+                    SELECT turn + 1 FROM tasks WHERE tool = _call.tool AND owner_digest = _call.name
+                    AND turn IS NOT NULL ORDER BY turn DESC LIMIT 1
+                ));
+            END IF;
+            _last_turns := _last_turns || jsonb_build_object(_lane, _turn);
             INSERT INTO tasks (
                 id, owner, owner_digest, tool, request, status, message, detail, expires_at, created_at,
                 updated_at, free_at, turn
             ) VALUES (
                 _call.id, _call.owner, _call.name, _call.tool, _call.request, 'working', _call.message,
-                _call.detail, _call.expires_at, clock(), clock(), clock(), greatest(_first_turn(_call.tool), (
-                    SELECT turn + 1 FROM tasks WHERE tool = _call.tool AND owner_digest = _call.name
-                    AND turn IS NOT NULL ORDER BY turn DESC LIMIT 1
-                ))
+                _call.detail, _call.expires_at, clock(), clock(), clock(), _turn
             ) ON CONFLICT (id) DO NOTHING;
             _refused := CASE WHEN NOT FOUND THEN 'exists' END;
         END IF;
@@ -139,6 +150,7 @@ DECLARE
     _wake text[];
     _events text[];
     _changes counts[];
+    _freed text[];
     _work boolean := false;
 BEGIN
     -- A signal of one of these names is either committed before it is looked for below, or sees the wait.
@@ -175,8 +187,9 @@ BEGIN
                 _work := true;
             ELSIF _old.status = 'working' THEN
                 _ended := _ended || _call.id;
-                -- The tool's next task may have been waiting for a slot.
-                _work := _work OR (_old.token IS NOT NULL AND _has_ready(_old.tool));
+                IF _old.token IS NOT NULL THEN
+                    _freed := array_remove(_freed, _old.tool) || _old.tool;
+                END IF;
             END IF;
         END IF;
 
@@ -195,6 +208,8 @@ BEGIN
         END IF;
         _results[_call.ordinality] := json_build_array(_old.attempts, _crashes, _woken);
     END LOOP;
+    -- A tool's next task may have been waiting for a slot.
+    _work := _work OR EXISTS (SELECT FROM unnest(_freed) AS tool WHERE _has_ready(tool));
     PERFORM _count_tasks(_changes), _send(_events || CASE WHEN _work THEN ARRAY['work '] END);
     RETURN _with_jobs(to_json(_results), _ended, _queued || _wake(_wake));
 END $$;
@@ -203,18 +218,24 @@ END $$;
 CREATE FUNCTION _wake(_ids text[]) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     _task record;
+    _tool text;
+    _turn bigint;
     _changes counts[];
 BEGIN
     IF cardinality(_ids) > 0 THEN
         FOR _task IN
             SELECT id, owner_digest, row_number() OVER (PARTITION BY owner_digest, tool ORDER BY created_at) AS place,
-                _first_turn(tool) AS first_turn
-            FROM tasks WHERE id = ANY (_ids) ORDER BY created_at
+                tool
+            FROM tasks WHERE id = ANY (_ids) ORDER BY tool, created_at
         LOOP
+            IF _tool IS DISTINCT FROM _task.tool THEN
+                _tool := _task.tool;
+                _turn := _first_turn(_tool);
+            END IF;
             UPDATE tasks SET
                 status = 'working', message = NULL, expires_at = NULL, due_at = NULL, signals = NULL,
                 updated_at = clock(), revision = revision + 1, free_at = clock(),
-                turn = _task.first_turn + _task.place - 1
+                turn = _turn + _task.place - 1
             WHERE id = _task.id;
             _changes := _changes || (_task.owner_digest, 1, -1)::counts;
         END LOOP;
