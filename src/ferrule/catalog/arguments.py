@@ -1,7 +1,10 @@
 """A handler's parameters: the schema that clients see, and the check of what they send."""
 
+import functools
+import math
 from collections.abc import Callable, Collection, Mapping
-from typing import Annotated, Any
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import ConfigDict, Field, TypeAdapter
 from pydantic.fields import FieldInfo
@@ -23,6 +26,8 @@ from ferrule.catalog.validation import (
 )
 from ferrule.errors import ArgumentError, DefinitionError, ResultError
 
+_SCALARS = (str, int, float, bool, NoneType)
+
 
 class Arguments:
     """Parameters that the signature declares."""
@@ -31,19 +36,29 @@ class Arguments:
         if handler.takes_any_keyword:
             fix = "Name each parameter, or give the tool an input_schema"
             raise DefinitionError(handler.subject, "a schema cannot be made for ** parameters", fix)
-        generator = SchemaGenerator()
-        adapter, self.full_schema = _compile(handler, handler.parameters, generator)
+        self._handler = handler
+        self.full_schema = _plain_schema(handler.parameters) or self._compiled[1]
         fields = self.full_schema["properties"]
         for name, parameter in handler.parameters.items():
             key, description = _name_and_description(name, parameter, descriptions.get(name))
             if description and key in fields:
                 fields[key]["description"] = description
         self.schema: Schema = {"type": "object"} | published_input(self.full_schema)
+
+    @functools.cached_property
+    def _compiled(self) -> tuple[TypeAdapter[Any], Schema, bool]:
+        generator = SchemaGenerator()
+        return *_compile(self._handler, self._handler.parameters, generator), generator.tolerates_extra
+
+    @functools.cached_property
+    def _validator(self) -> Validator:
+        adapter, _, tolerates_extra = self._compiled
         # pydantic's default would drop a misspelt key inside a model in silence.
-        self._validator = Validator(
-            adapter, self.full_schema, None if generator.tolerates_extra else "forbid"
-        )
-        self._has_numbers = any(node.get("type") in ("integer", "number") for node in walk(self.full_schema))
+        return Validator(adapter, self.full_schema, None if tolerates_extra else "forbid")
+
+    @functools.cached_property
+    def _has_numbers(self) -> bool:
+        return any(node.get("type") in ("integer", "number") for node in walk(self.full_schema))
 
     def bind(self, arguments: Mapping[str, Any], ignored: Collection[str]) -> dict[str, Any]:
         """The handler's keyword arguments, or an `ArgumentError`."""
@@ -113,6 +128,39 @@ class CustomArguments:
     def _accepts(self, name: str) -> bool:
         handler = self._handler
         return name in handler.parameters or (handler.takes_any_keyword and name not in handler.reserved)
+
+
+def _plain_schema(parameters: Mapping[str, Parameter]) -> Schema | None:
+    """The schema that `_compile` would give, if every type and default is one that cannot be refused.
+
+    Compiling is most of the cost of declaring a tool. For such parameters it can wait for the first call.
+    """
+    fields: dict[str, Schema] = {}
+    for name, (hint, default) in parameters.items():
+        is_scalar = type(default) in _SCALARS and (type(default) is not float or math.isfinite(default))
+        if not (default is EMPTY or is_scalar) or not _is_plain(hint):
+            return None
+        fields[name] = from_json(_field_schema(hint, repr(hint)))
+        if default is not EMPTY:
+            fields[name]["default"] = default
+    schema: Schema = {"type": "object", "properties": fields}
+    if required := [name for name, parameter in parameters.items() if parameter.default is EMPTY]:
+        schema["required"] = required
+    return schema | {"additionalProperties": False}
+
+
+def _is_plain(hint: Any) -> bool:
+    if type(hint) is type:
+        return hint in _SCALARS
+    if (origin := get_origin(hint)) is Literal:
+        return all(type(value) in (str, int, bool) for value in get_args(hint))
+    return origin in (list, Union, UnionType) and all(map(_is_plain, get_args(hint)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _field_schema(hint: Any, spelling: str) -> bytes:
+    """`spelling` is part of the key, since unions are equal in any order."""
+    return to_json(SchemaGenerator().schema_of(TypeAdapter(hint), "validation", spelling))
 
 
 def _compile(

@@ -81,6 +81,8 @@ def sibling_classes(method: Any) -> dict[str, Any]:
 
 def resolve(annotation: Any, function: Any, names: dict[str, Any]) -> Any:
     """The type that an annotation of `function` names. `names` are its local names."""
+    if type(annotation) is type:
+        return annotation
     holder = types.SimpleNamespace(__annotations__={"hint": annotation})
     scope = getattr(function, "__globals__", {})
     return typing_extensions.get_type_hints(holder, scope, names, include_extras=True)["hint"]
@@ -124,7 +126,7 @@ def bound_keywords(fn: Any) -> set[str]:
 
 def alternatives(hint: Any) -> list[Any]:
     """The members of a union, or the one type."""
-    if get_origin(target := _unaliased(hint)) not in (Union, types.UnionType):
+    if type(hint) is type or get_origin(target := _unaliased(hint)) not in (Union, types.UnionType):
         return [hint]
     return [member for argument in get_args(target) for member in alternatives(argument)]
 
@@ -136,12 +138,16 @@ def union(hints: list[Any]) -> Any:
 
 def bare(hint: Any) -> Any:
     """The type without any alias or `Annotated` around it."""
+    if type(hint) is type:
+        return hint
     hint = _unaliased(hint)
     return bare(get_args(hint)[0]) if get_origin(hint) is Annotated else hint
 
 
 def metadata(hint: Any) -> tuple[Any, ...]:
     """What `Annotated` attaches to the type, or to the type of `X | None`, innermost first."""
+    if type(hint) is type:
+        return ()
     if get_origin(hint := _unaliased(hint)) is Annotated:
         return (*metadata(get_args(hint)[0]), *hint.__metadata__)
     members = [member for member in alternatives(hint) if member is not type(None)]
