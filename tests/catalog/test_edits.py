@@ -154,3 +154,11 @@ def test_a_mistake_is_named_and_changes_nothing(app, tool, options, problem):
     with pytest.raises(DefinitionError, match=problem):
         app.edit(tool, **options)
     assert app.catalog.tools["pay"].listing(True) == before
+
+
+def test_a_rename_cannot_undo_the_edit_of_a_module_above(app):
+    outer = App("outer")
+    outer.include(app)
+    outer.edit("pay", scopes=["b"])
+    with pytest.raises(DefinitionError, match="Rename it before"):
+        app.edit("pay", name="charge")

@@ -218,3 +218,11 @@ def test_servers_their_variables_and_base_url(api):
     assert api.send(spec, base_url=f"{api.url}/other/").target == "/other/x"
     spec["paths"]["/x"]["get"]["servers"] = [{"url": f"{api.url}/own"}]
     assert api.send(spec, base_url=None).target == "/own/x"
+
+
+def test_an_exploded_object_cannot_set_another_parameter(api):
+    spec = one(parameters=[parameter("filter", "query", {"type": "object"}), parameter("tenant", "query")])
+    with api.client(spec, query={"key": "k"}) as client:
+        for name in ("Tenant", "key"):
+            assert "a parameter of its own" in client.call("op", {"filter": {name: "x"}}).text
+    assert not api.seen

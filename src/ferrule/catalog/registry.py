@@ -270,7 +270,12 @@ class Catalog:
 
     def _replace(self, old: Tool, new: Tool) -> list[_Placement]:
         """Wherever the old one is held, and nowhere else: a module above may have removed it."""
-        removed = [place for place in self._placements_of_held(old) if place.catalog._drop(place.entry)]
+        places = self._placements_of_held(old)
+        for catalog, entry in places if new.name != old.name else ():
+            if catalog is not self and any(edit.new_name == entry.name for edit in catalog._edits):
+                problem = "a module that includes this one has edited it under that name"
+                raise DefinitionError(f"tool {old.name!r}", problem, "Rename it before that edit")
+        removed = [place for place in places if place.catalog._drop(place.entry)]
         holders = {place.catalog for place in removed}
         try:
             return removed + _add_all([p for p in self._placements_of_held(new) if p.catalog in holders])

@@ -57,6 +57,7 @@ class Inputs(NamedTuple):
     schema: Schema
     fields: dict[str, Field]
     body: Body | None
+    supplied: Collection[tuple[str, str]]
 
 
 def inputs_of(
@@ -91,7 +92,7 @@ def inputs_of(
     optional = "property" if body and not body.required else None
     if required := [name for name, field in fields.items() if field.required and field.place != optional]:
         root["required"] = required
-    return Inputs(schemas.complete(root | {"additionalProperties": others}), fields, body)
+    return Inputs(schemas.complete(root | {"additionalProperties": others}), fields, body, supplied)
 
 
 def is_json(media_type: str) -> bool:

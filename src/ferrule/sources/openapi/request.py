@@ -41,6 +41,14 @@ def write_request(method: str, template: str, inputs: Inputs, arguments: Mapping
             continue
         if is_json(field.media_type):
             value = to_json(value).decode()
+        if isinstance(value, dict) and field.explode and field.style == "form":
+            # Its keys become parameters, and must not stand in for one that is fixed, hidden or checked.
+            others = {
+                (other.place, other.name.lower()) for other in inputs.fields.values() if other is not field
+            }
+            for key in value:
+                if (field.place, key.lower()) in others or (field.place, key.lower()) in inputs.supplied:
+                    raise _invalid(name, f"cannot hold {key!r}, which is a parameter of its own")
         if field.place == "path":
             variables[field.name] = _joined(field, value, _escape)
             if value is None or not variables[field.name]:
