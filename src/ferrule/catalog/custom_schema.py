@@ -14,6 +14,7 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from ferrule.catalog.json_values import dotted
+from ferrule.catalog.quick_check import surely_fits
 from ferrule.catalog.schemas import CheckedSchema, Schema, check_depth, children, rebuild
 from ferrule.errors import DefinitionError
 
@@ -127,6 +128,8 @@ class CustomSchema:
 
     def problems(self, value: Any, limit: int, root: tuple[str, ...] = ()) -> list[str]:
         """Where the value does not fit, and what was expected there. No value is quoted."""
+        if surely_fits(self.schema, value):
+            return []
         token = _visits.set(_Visits())
         try:
             errors = list(itertools.islice(self._validator.iter_errors(value), limit))

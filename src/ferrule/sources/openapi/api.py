@@ -129,7 +129,7 @@ class _Write:
     def __init__(self, endpoint: Endpoint, request: Request, ctx: Context) -> None:
         self._endpoint, self._request, self._ctx = endpoint, request, ctx
 
-    async def send(self, arguments: Mapping[str, Any]) -> tuple[int, dict[str, str], bytes]:
+    async def send(self, arguments: Mapping[str, Any]) -> Any:
         self._request.headers["idempotency-key"] = self._ctx.idempotency_key
         reply = await self._endpoint.api.exchange(self._endpoint.base_url, self._request, self._ctx)
         return reply.status, reply.headers, reply.body

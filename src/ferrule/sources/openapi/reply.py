@@ -12,8 +12,8 @@ from pydantic_core import from_json
 
 from ferrule.catalog import Audio, File, Image, Result
 from ferrule.catalog.content import BINARY
-from ferrule.catalog.json_values import MAX_DEPTH, json_value
-from ferrule.errors import ResultError, ToolError
+from ferrule.catalog.json_values import MAX_DEPTH
+from ferrule.errors import ToolError
 
 MAX_REPLY_BYTES = 32 * 2**20
 MAX_ERROR_CHARACTERS = 8_000
@@ -69,13 +69,29 @@ def value_of(reply: Reply) -> Any:
         else:
             value = File(reply.body, mime_type=media_type or BINARY)
     elif "json" in media_type or value.lstrip().startswith(("{", "[")):
-        with contextlib.suppress(ValueError, ResultError):
+        with contextlib.suppress(ValueError):
             data = from_json(value, allow_inf_nan=False)
-            if value.count("{") + value.count("[") >= MAX_DEPTH or "e" in value.lower():
-                json_value(data)  # What is too deep for a result, or holds 1e999, goes as text.
-            if data is not None and data != "":
+            if data not in (None, "") and _fits_a_result(data):
                 return Result([value, *notes], data) if notes else data
     return Result([value, *notes]) if notes else value
+
+
+def _fits_a_result(data: Any) -> bool:
+    """Not if it is too deep, or holds a number that is too large for a float. It then goes as text."""
+    level = [data]
+    for _ in range(MAX_DEPTH - 1):
+        if any(type(item) is float and math.isinf(item) for item in level):
+            return False
+        level = [
+            inner
+            for item in level
+            if isinstance(item, dict | list)
+            for inner in (item.values() if isinstance(item, dict) else item)
+            if type(inner) is not str
+        ]
+        if not level:
+            return True
+    return False
 
 
 def _decoded(reply: Reply) -> str | None:
