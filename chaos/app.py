@@ -69,3 +69,25 @@ async def refund(order: str, seconds: float, ctx: Context) -> dict[str, str]:
         "settle": await step(ctx, order, "settle", seconds),
         "notify": await step(ctx, order, "notify", seconds),
     }
+
+
+@app.tool(task="required", once_per=["order"])
+async def restock(order: str, seconds: float, ctx: Context) -> dict[str, str]:
+    """A task that is called twice, sleeps, and waits for a signal."""
+    values = {"order": await step(ctx, order, "order", seconds)}
+    await ctx.sleep(1)
+    values["question 1"] = await ctx.wait_for(f"arrived:{order}", str)
+    ledger.note("answered", order, "question 1", values["question 1"])
+    return {**values, "shelve": await step(ctx, order, "shelve", seconds)}
+
+
+@app.tool(once_per=["order"])
+async def charge(order: str, seconds: float, ctx: Context) -> dict[str, str]:
+    """A plain call that is sent twice at once, and again after every failure."""
+    return {name: await step(ctx, order, name, seconds) for name in ("reserve", "capture")}
+
+
+@app.tool
+async def arrive(order: str, code: str) -> None:
+    """A webhook. Its second delivery has another value, which must never be used."""
+    await app.signal(f"arrived:{order}", code, key=order)

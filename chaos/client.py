@@ -11,6 +11,7 @@ from tests.support.wire import ASKABLE, TASKS, Wire, messages
 PATIENCE_SECONDS = 120
 POLL_SECONDS = 0.5
 FINISHED = ("completed", "failed", "cancelled")
+KEYED = ("restock", "charge")
 
 
 class Broken(Exception):
@@ -19,7 +20,7 @@ class Broken(Exception):
 
 class Order:
     def __init__(self, number, dice):
-        self.tool = dice.choices(["ship", "approve", "refund"], [2, 1, 1])[0]
+        self.tool = dice.choices(["ship", "approve", "restock", "refund", "charge"], [3, 2, 1, 1, 1])[0]
         self.id = self._name = f"{self.tool}-{number}"
         self.retries = 0
         self.values = None
@@ -31,7 +32,9 @@ class Order:
         self._codes = itertools.count()
 
     def place(self, url, stop):
-        self._attempt(url, stop, self._confirm if self.tool == "refund" else self._follow)
+        self._attempt(
+            url, stop, {"refund": self._confirm, "charge": self._charge}.get(self.tool, self._follow)
+        )
 
     def audit(self, url, stop):
         """After all the faults, the outcome must be what it was."""
@@ -94,7 +97,13 @@ class Order:
         return {"name": self.tool, "arguments": {"order": self.id, "seconds": self._seconds}}
 
     def _begin(self):
-        # Nothing is promised for a call that was not acknowledged, so each try is a new order.
+        if self.tool in KEYED:
+            with ThreadPoolExecutor(2) as pool:
+                first, second = pool.map(lambda _: self._send("tools/call", **self._call()), range(2))
+            if first.get("taskId", first) != second.get("taskId", second):
+                raise Broken(f"ran again: a call and its repeat gave {first} and {second}")
+            return first
+        # With no key nothing is promised for a call that was not acknowledged, so each try is a new order.
         while (result := self._once("tools/call", self._call())) is None:
             self.id = f"{self._name}.{self.retries}"
         return result
@@ -108,6 +117,10 @@ class Order:
         if self._cancel_after is not None:
             time.sleep(self._cancel_after)
             self._send("tasks/cancel", taskId=self._task)
+        for delivery in range(2 if self.tool == "restock" else 0):
+            code = f"{self.id}/question 1/{delivery}"
+            self._send("tools/call", name="arrive", arguments={"order": self.id, "code": code})
+            time.sleep(self._seconds * 5)
         keys = []
         while (task := self._send("tasks/get", taskId=self._task))["status"] not in FINISHED:
             for key in task.get("inputRequests", ()):
@@ -123,6 +136,10 @@ class Order:
         self._outcome = task
         if task["status"] != "cancelled" or self._cancel_after is None:
             self._accept(task.get("result") or task)
+
+    def _charge(self):
+        self._outcome = self._begin()
+        self._accept(self._outcome)
 
     def _confirm(self):
         self._question = self._begin()
@@ -148,6 +165,8 @@ class Order:
     def _ask_again(self):
         if self._task:
             self._send("tasks/cancel", taskId=self._task)
-        now = self._send("tasks/get", taskId=self._task) if self._task else self._reply()
+            now = self._send("tasks/get", taskId=self._task)
+        else:
+            now = self._reply() if self._question else self._begin()
         if now != self._outcome:
             raise Broken(f"changed: it ended as {self._outcome} and is now {now}")

@@ -80,8 +80,9 @@ def run(store, size, seed, folder, *, lease_check):
         problems.append("no evidence: no fault cut a step off")
     tools = Counter(order.tool for order in orders)
     figures = {
-        "tasks": tools["ship"] + tools["approve"],
+        "tasks": tools["ship"] + tools["approve"] + tools["restock"],
         "confirmed calls": tools["refund"],
+        "repeated calls": tools["restock"] + tools["charge"],
         "faults": len(plan),
         "faults that found no step running": faults.missed,
         "steps recorded": found.steps,

@@ -1,6 +1,6 @@
 """Each suite takes a `Plan` and returns a `Table`."""
 
-from benchmarks.suites import calls, fleet, openapi, parked, startup, streams, tasks, waiting
+from benchmarks.suites import calls, fleet, openapi, parked, startup, steps, streams, tasks
 
 SUITES = {
     "calls": calls.modern,
@@ -13,7 +13,7 @@ SUITES = {
     "parked": parked.parked,
     "stored": tasks.stored,
     "idle": tasks.idle,
-    "parked": waiting.parked,
+    "steps": steps.scaling,
     "streams": streams.listen,
     "startup": startup.stdio,
     "api-load": openapi.loading,

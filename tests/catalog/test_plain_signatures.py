@@ -7,7 +7,18 @@ import pytest
 from ferrule import Module
 from ferrule.catalog import arguments
 
-HINTS = [str, int, float, bool, list[str], list[list[int]], int | str, str | int, str | None, list[float] | None]
+HINTS = [
+    str,
+    int,
+    float,
+    bool,
+    list[str],
+    list[list[int]],
+    int | str,
+    str | int,
+    str | None,
+    list[float] | None,
+]
 HINTS += [Literal["a", "b"], Literal["b", "a"], Literal[1], Literal[True], Literal["a"] | None]
 
 
