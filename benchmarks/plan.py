@@ -20,6 +20,8 @@ class Plan:
     tools: int = 5_000
     stored: int = 100_000
     streams: int = 10_000
+    workers: tuple[int, ...] = (1, 2, 4, 8)
+    signals: int = 100
 
     def in_short_turns(self, measures, times=1):
         """The same load in turns of one second. A shared machine's speed drifts by more than these gaps."""

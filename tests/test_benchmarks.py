@@ -19,14 +19,16 @@ from benchmarks.wire import WrongAnswer, call
 from tests.support import postgres
 from tests.support.needs import ROOT, program
 
-SMALL = Plan(seconds=1, runs=1, warm_up=False, peers=(), tools=60, stored=2000, streams=20)
+SMALL = Plan(
+    seconds=1, runs=1, warm_up=False, peers=(), tools=60, stored=2000, streams=20, workers=(1,), signals=2
+)
 LEVELS = {"memory, MB": 100, "descriptors": 50, "store, rows": 1000, "store, MB": 5}
 
 
 @pytest.mark.parametrize("name", SUITES)
 def test_each_suite_measures_ferrule(name):
     program("wrk")
-    if name in ("tasks", "stored", "idle"):
+    if name in ("tasks", "stored", "idle", "fleet", "parked"):
         postgres.require()
     table = SUITES[name](SMALL)
     assert table.rows

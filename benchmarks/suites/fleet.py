@@ -16,7 +16,6 @@ from tests.support.link import slow_link
 from tests.support.postgres import cluster
 
 DELAY_SECONDS = 0.005
-WORKERS = (1, 2, 4, 8)
 # With one slot a worker waits for the database, so that two cores can show eight workers.
 FEW_SLOTS, DEFAULT_SLOTS = 1, 100
 _SCHEMA = schema_name("bench")
@@ -76,12 +75,12 @@ def scaling(plan):
         )
         postgres.sql(f"{delay}; SELECT pg_reload_conf()")
         with slow_link(postgres.port, delay=DELAY_SECONDS) as port:
-            for slots, counts in ((FEW_SLOTS, WORKERS), (DEFAULT_SLOTS, (1, 2, 8))):
+            for slots in (FEW_SLOTS, DEFAULT_SLOTS):
                 env = {"MCP_STORE_URL": postgres.url_at(port), "MCP_TASK_CONCURRENCY": str(slots)}
                 env |= {"MCP_MAX_TASKS_PER_CALLER": "100000", "MCP_MAX_TASKS": "100000"}
                 with contextlib.ExitStack() as stack:
                     workers = []
-                    for count in counts:
+                    for count in plan.workers:
                         while len(workers) < count:
                             env["PGAPPNAME"] = f"worker {len(workers)}"
                             worker = servers.ferrule(
@@ -99,7 +98,7 @@ def scaling(plan):
             rows[count, FEW_SLOTS][0] / count / one,
             0.85,
         )
-        for count in WORKERS[1:]
+        for count in plan.workers[1:]
     ]
     columns = [
         "tasks a second",

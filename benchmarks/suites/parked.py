@@ -18,7 +18,6 @@ from ferrule.testing.contract.base import sweep_all
 from tests.support.postgres import cluster
 
 APP = "benchmarks.apps.reporting"
-SIGNALS = 100
 _FILTERS = [
     {},
     {"status": "completed"},
@@ -59,15 +58,15 @@ async def _idle(worker, database, seconds):
     def spent():
         return cpu_seconds(worker.pid) + (cpu_seconds(database) if database else 0)
 
-    await asyncio.sleep(3)
+    await asyncio.sleep(min(3, seconds))
     before = spent()
     await asyncio.sleep(seconds)
     return 100 * (spent() - before) / seconds, worker.memory / 1e6
 
 
-async def _wake_times(store, connection):
+async def _wake_times(store, connection, count):
     times = []
-    for number in range(SIGNALS):
+    for number in range(count):
         task = await _parked(store, connection, "hook", {"name": f"hook {number}"})
         # Long enough for the worker to be back at its slowest poll.
         await asyncio.sleep(random.uniform(0.3, 0.45))
@@ -107,13 +106,13 @@ async def _measure(plan, url, postgres):
             await sweep_all(store)
             postgres.sql("VACUUM ANALYZE; CHECKPOINT")
         worker = stack.enter_context(servers.ferrule(env, app=APP))
-        share, many = await _idle(worker, database, 4 * plan.seconds)
+        share, many = await _idle(worker, database, plan.seconds * plan.runs)
         listing = await _slowest_list(store)
         async with connect(front.port) as connection:
-            times = await _wake_times(store, connection)
+            times = await _wake_times(store, connection, plan.signals)
 
         due, parked = ids[: plan.stored // 10], (await store.queue_stats()).parked
-        due_at = time.time() + 2 + len(due) / 1000
+        due_at = time.time() + 1 + len(due) / 1000
         await asyncio.gather(
             *(store.update_task(i, lambda t, _: dataclasses.replace(t, due_at=due_at)) for i in due)
         )
@@ -133,7 +132,7 @@ async def _measure(plan, url, postgres):
         few,
         many,
         1000 * statistics.median(times),
-        1000 * statistics.quantiles(times, n=100)[98],
+        1000 * statistics.quantiles(times, n=100, method="inclusive")[98],
         drained,
         1000 * listing,
     )
