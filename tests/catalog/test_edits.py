@@ -6,6 +6,7 @@ import pytest
 
 from ferrule import App, Caller, Context, DefinitionError, Module
 from ferrule.testing import Client
+from tests.support.servers import in_thread
 
 OPEN = {"type": "object", "properties": {"q": {"type": "string"}, "tenant": {"type": "string"}}}
 
@@ -162,3 +163,15 @@ def test_a_rename_cannot_undo_the_edit_of_a_module_above(app):
     outer.edit("pay", scopes=["b"])
     with pytest.raises(DefinitionError, match="Rename it before"):
         app.edit("pay", name="charge")
+
+
+def test_a_tool_of_another_server():
+    app = App("back")
+    with in_thread(lambda port: app.replica()) as url:
+        app.tool(lambda **arguments: arguments, name="find", input_schema=OPEN)
+        front = App("front")
+        front.include(Module.from_server(f"{url}/mcp"))
+        front.edit("find", name="search", rename={"q": "text"}, fixed={"tenant": "t"}, confirm=True)
+        with Client(front) as client:
+            assert client.call("search", {"text": "x"}, answers=[True]).value == {"q": "x", "tenant": "t"}
+            assert client.call("search", {"tenant": "other"}).is_error

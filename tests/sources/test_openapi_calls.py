@@ -168,3 +168,16 @@ def test_hints_and_confirmation(api, era):
         client.call("put_x", {"id": "7"})
         client.call("delete_x", {"id": "7"}, answers=[True])
     assert [seen.method for seen in api.seen] == ["PUT", "DELETE"]
+
+
+@pytest.mark.parametrize("method", ["get", "post"])
+def test_the_provider_token_reaches_the_api_and_not_the_model(api, method):
+    async def headers(ctx):
+        return {"Authorization": f"Bearer {await ctx.provider_token()}"}
+
+    with Client(App.from_openapi(one(method=method), api.url, headers=headers), caller=Caller("ann")) as client:
+        client.call("op")
+        token = api.seen[0].headers["authorization"].removeprefix("Bearer ")
+        api.replies += [(status, {}, f"Got {token}".encode()) for status in (200, 401)]
+        assert client.call("op").text == "Got [provider token]"
+        assert client.call("op").text.endswith("Got [provider token]")

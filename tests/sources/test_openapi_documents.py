@@ -182,3 +182,9 @@ def test_an_app_with_no_source_imports_none():
     code = "import sys, ferrule; ferrule.App('a')\n"
     code += "assert not {'ferrule.sources', 'aiohttp', 'yaml'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_dict_that_contains_itself():
+    node = obj(name=STRING)
+    node["properties"] |= dict.fromkeys("abcdef", node)
+    assert len(json.dumps(tools(posting(node)))) < 5_000

@@ -55,7 +55,7 @@ class Network:
                 headers=request.headers,
                 data=request.body,
                 allow_redirects=False,
-                skip_auto_headers=None if request.body else ("content-type",),
+                skip_auto_headers=None if request.body or request.method == "GET" else ("content-type",),
                 proxy=_proxy_for(origin),
             ) as response:
                 body = bytearray()

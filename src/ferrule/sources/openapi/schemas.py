@@ -53,6 +53,8 @@ class Schemas:
         self._names: dict[int, str] = {}
         self._sources: dict[str, Node] = {}
         self._definitions: dict[str, _Definition] = {}
+        self._open: set[int] = set()
+        """The nodes being converted. In a dict whose references were resolved, one may contain itself."""
         self._reported: set[str] = set()
         self._times_named: collections.Counter[str] = collections.Counter()
 
@@ -60,8 +62,12 @@ class Schemas:
         """One schema. It refers to others by names that `top` and `complete` know."""
         if not isinstance(node, dict):
             return {}
-        if "$ref" not in node and "allOf" not in node and depth < _MAX_DEPTH:
-            return self._plain(node, depth)
+        if "$ref" not in node and "allOf" not in node and depth < _MAX_DEPTH and id(node) not in self._open:
+            self._open.add(id(node))
+            try:
+                return self._plain(node, depth)
+            finally:
+                self._open.remove(id(node))
         parts = [part for part in (node, *sequence(node.get("allOf"))) if isinstance(part, dict)]
         shaping = [(part, key) for part in parts for key in _STRUCTURE & part.keys()]
         shaping = [(part, key) for part, key in shaping if part is not node or key != "allOf"]
