@@ -175,7 +175,9 @@ def test_the_provider_token_reaches_the_api_and_not_the_model(api, method):
     async def headers(ctx):
         return {"Authorization": f"Bearer {await ctx.provider_token()}"}
 
-    with Client(App.from_openapi(one(method=method), api.url, headers=headers), caller=Caller("ann")) as client:
+    with Client(
+        App.from_openapi(one(method=method), api.url, headers=headers), caller=Caller("ann")
+    ) as client:
         client.call("op")
         token = api.seen[0].headers["authorization"].removeprefix("Bearer ")
         api.replies += [(status, {}, f"Got {token}".encode()) for status in (200, 401)]
