@@ -66,7 +66,7 @@ class _Reader:
         self._folder = folder = file.parents[1] if file.parent.name in (".vscode", ".cursor") else file.parent
         self._environment = {**_env_file(folder / ".env"), **_env_file(file.parent / ".env"), **os.environ}
         given = map(_mapping, inputs if isinstance(inputs, list) else ())
-        self._defaults = {each.get("id"): each.get("default") for each in given}
+        self._defaults = {str(each.get("id")): each.get("default") for each in given}
         self._known = {
             "workspaceFolder": str(folder),
             "workspaceFolderBasename": folder.name,

@@ -7,6 +7,7 @@ import re
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any, Protocol
 
+from mcp import MCPError
 from mcp.shared.inbound import mcp_param_headers, x_mcp_header_map
 
 from ferrule.caller import Caller
@@ -18,8 +19,9 @@ from ferrule.catalog.resource import Subscriber
 from ferrule.catalog.schemas import CheckedSchema
 from ferrule.catalog.templates import Template
 from ferrule.catalog.tool import ToolOptions, fitted_name
+from ferrule.errors import NotFound
 from ferrule.runs.context import Context
-from ferrule.runs.faults import TASKS_EXTENSION
+from ferrule.runs.faults import TASKS_EXTENSION, resource_not_found
 from ferrule.sources.mcp.exchange import Json
 
 _HINTS = ("title", "readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint")
@@ -160,7 +162,13 @@ class ForwardedResource(_Completed, Resource):
 
     def __init__(self, upstream: Upstream, listing: Json, prefix: str) -> None:
         async def read(ctx: Context) -> Any:
-            return Forwarded.of(await upstream.forward(ctx, {"uri": ctx.name}, {}))
+            try:
+                return Forwarded.of(await upstream.forward(ctx, {"uri": ctx.name}, {}))
+            except MCPError as error:
+                # Each era has its own code for a resource that is not there.
+                if error.code in (resource_not_found("", modern).code for modern in (True, False)):
+                    raise NotFound(error.message) from None
+                raise
 
         self._upstream, self._listing = upstream, listing
         uri = listing.get("uriTemplate") or listing["uri"]

@@ -39,8 +39,8 @@ class Exchange:
     """Whose call it is. Empty for a request of the proxy's own."""
     headers: Mapping[str, str] | None = None
     can_answer: Callable[[Json], bool] = lambda request: False
-    status: int = 200
-    """Of the HTTP response."""
+    status: int = 0
+    """Of the HTTP response to the request itself, and not to an answer or a resumption."""
     asked_at: float | None = None
     """Set while the server waits for an answer."""
     inbox: asyncio.Queue[Question | Update | None] = dataclasses.field(default_factory=asyncio.Queue)

@@ -8,7 +8,8 @@ not send.
 import asyncio
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Mapping
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 from mcp import MCPError
@@ -24,11 +25,12 @@ from ferrule.runs.questions import missing_capability
 from ferrule.runs.relay import Relay
 from ferrule.sources.mcp.exchange import Exchange, Json
 from ferrule.sources.mcp.held import HeldQuestions
-from ferrule.sources.mcp.links import Link, Links
+from ferrule.sources.mcp.links import Link, Links, Unavailable
 from ferrule.sources.mcp.server import Server
 from ferrule.sources.mcp.session import VIEWS, Session
 
 MAX_ROUNDS = 100
+OUTAGE_SECONDS = 300
 _PROTOCOL = "io.modelcontextprotocol/"
 _QUESTIONS = ("elicitation", "sampling", "roots")
 _CALL_AGAIN_SECONDS = 0.25
@@ -176,7 +178,7 @@ class Forwarding:
     async def _poll(self, task_id: str, answered: list[str]) -> Json:
         pause, polls = _FIRST_POLL_SECONDS, 0
         while True:
-            task = await self._about_task("tasks/get", task_id)
+            task = await self._get_task(task_id)
             if asks := {
                 key: ask for key, ask in (task.get("inputRequests") or {}).items() if key not in answered
             }:
@@ -190,6 +192,20 @@ class Forwarding:
                 await self._ctx.progress(done, numbers.get("total"), task.get("statusMessage"))
             await asyncio.sleep(pause)
             pause = min(2 * pause, max((task.get("pollIntervalMs") or 1000) / 1000, _FIRST_POLL_SECONDS), 30)
+
+    async def _get_task(self, task_id: str) -> Json:
+        """A task may outlast a restart of its server, so the call does too."""
+        deadline = time.monotonic() + OUTAGE_SECONDS
+        while True:
+            try:
+                return await self._about_task("tasks/get", task_id)
+            except Unavailable:
+                if time.monotonic() > deadline:
+                    problem = (
+                        f"The server {self._server.name!r} has not been available for {OUTAGE_SECONDS} s."
+                    )
+                    raise ToolError(f"{problem} The call arrived, and may still be running there.") from None
+            await asyncio.sleep(1)
 
     async def _follow_2025(self, task_id: str) -> Json:
         """`tasks/result` stays open until the task ends, and its questions come as during a call."""
@@ -211,7 +227,7 @@ class Forwarding:
         return _result_of(await self._request(method, {"taskId": task_id, **params}))
 
     @contextlib.asynccontextmanager
-    async def _cancelling(self, task_id: str) -> Any:
+    async def _cancelling(self, task_id: str) -> AsyncIterator[None]:
         """Go on as a task if the client follows one, and cancel the server's task if the call is given up."""
         if self._relay.may_become_task:
             await self._ctx.become_task()
@@ -238,6 +254,6 @@ def _result_of(outcome: Json) -> Json:
     if "error" in outcome:
         raise MCPError(**outcome["error"])
     if "failure" in outcome:
-        raise ToolError(outcome["failure"])
+        raise (Unavailable if outcome.get("unavailable") else ToolError)(outcome["failure"])
     result: Json = outcome["result"]
     return result

@@ -17,6 +17,7 @@ from ferrule.errors import StoreError, ToolError
 from ferrule.runs.context import Context
 from ferrule.runs.mailbox import Mailbox
 from ferrule.sources.mcp.exchange import Exchange, Json, Question
+from ferrule.sources.mcp.links import Unavailable
 
 logger = logging.getLogger("ferrule.sources")
 
@@ -57,7 +58,7 @@ class HeldQuestions:
         except MCPError as error:
             return {"error": error.error.model_dump(mode="json", exclude_none=True)}
         except ToolError as error:
-            return {"failure": str(error)}
+            return {"failure": str(error), "unavailable": isinstance(error, Unavailable)}
 
     async def answer(self, key: str, answer: Json, ctx: Context, mailbox: Mailbox | None) -> Json:
         """Give the server the answer, and return the next outcome."""

@@ -34,6 +34,10 @@ _STEADY_SECONDS = 10
 _WAIT_FOR_RETRY_SECONDS = 2
 
 
+class Unavailable(ToolError):
+    """The server did not reply. The text says whether the request may have arrived."""
+
+
 class Link:
     """A session with the server, opened at first need and again after it has ended."""
 
@@ -74,7 +78,7 @@ class Link:
             finally:
                 self._waiting -= 1
         if (session := self._live()) is None:
-            raise ToolError(
+            raise Unavailable(
                 f"The server {self._server.name!r} is not available: {self._problem}. Nothing was sent."
             )
         return session
@@ -85,13 +89,13 @@ class Link:
         for again in (False, True):
             session = await self.session()
             session.under_way[exchange] = None
-            exchange.status = 200
+            exchange.status = 0
             try:
                 return await request(session)
             except ConnectionClosedError as error:
                 if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
-                    raise ToolError(f"The server {name!r} cannot be reached. Nothing was sent.") from None
-                raise ToolError(
+                    raise Unavailable(f"The server {name!r} cannot be reached. Nothing was sent.") from None
+                raise Unavailable(
                     f"The connection to the server {name!r} ended. The call may have arrived, so it was "
                     "not sent again. Find out whether it took effect before you repeat it."
                 ) from None
@@ -102,7 +106,8 @@ class Link:
                     session.closed.set()
                     continue
                 if status in (401, 403, 429) or (status >= 500 and error.data is None):
-                    raise ToolError(f"The server {name!r} answered HTTP {status}: {error.message}") from None
+                    kind = Unavailable if status >= 429 else ToolError
+                    raise kind(f"The server {name!r} answered HTTP {status}: {error.message}") from None
                 raise
             finally:
                 del session.under_way[exchange]
@@ -144,10 +149,10 @@ class Link:
             while not self._closing and (self._on_change or self._waiting or self._subscribers):
                 await asyncio.sleep(self._due_at - time.monotonic())
                 began, problem = time.monotonic(), await self._connect()
-                if not self._closing and (problem or self._server.command) and problem != self._problem:
-                    logger.warning(
-                        "The server %r %s.", self._server.name, f"is down: {problem}" if problem else "ended"
-                    )
+                if not self._closing and problem and problem != self._problem:
+                    logger.warning("The server %r is not available: %s.", self._server.name, problem)
+                elif not self._closing and not problem and self._on_change:
+                    logger.warning("The connection to the server %r has ended.", self._server.name)
                 steady = not problem and time.monotonic() - began > _STEADY_SECONDS
                 self._delay = 0 if steady else min(2 * self._delay or FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS)
                 self._due_at, self._problem = time.monotonic() + self._delay, problem or "it has ended"

@@ -9,6 +9,8 @@ from typing import Any
 
 import mcp_types as types
 from mcp import MCPError
+from mcp_types.methods import validate_server_result
+from mcp_types.version import LATEST_HANDSHAKE_VERSION
 
 from ferrule.caller import Caller, owner_of
 from ferrule.catalog import VIEW_MIME_TYPE, Entry, Module, Resource
@@ -29,12 +31,12 @@ MAX_ENTRIES = 100_000
 MAX_PAGES = 10_000
 MAX_LINKED = 10_000
 
-# By the key of a list's result: its capability, its method, the shape of an item, and its entry.
-_LISTS: dict[str, tuple[str, str, Any, Kind]] = {
-    "tools": ("tools", "tools/list", None, ForwardedTool),
-    "prompts": ("prompts", "prompts/list", types.Prompt, ForwardedPrompt),
-    "resources": ("resources", "resources/list", types.Resource, ForwardedResource),
-    "resourceTemplates": ("resources", "resources/templates/list", types.ResourceTemplate, ForwardedResource),
+# By the key of a list's result: its capability, its method and its kind of entry.
+_LISTS: dict[str, tuple[str, str, Kind]] = {
+    "tools": ("tools", "tools/list", ForwardedTool),
+    "prompts": ("prompts", "prompts/list", ForwardedPrompt),
+    "resources": ("resources", "resources/list", ForwardedResource),
+    "resourceTemplates": ("resources", "resources/templates/list", ForwardedResource),
 }
 
 
@@ -122,6 +124,9 @@ class Mirror:
             found = await asyncio.gather(*(self._list(link, key) for key in wanted), return_exceptions=True)
         except ToolError:
             return  # The link has logged why. It tries again, and says when it has succeeded.
+        if found and all(isinstance(each, MCPError) for each in found) and self._server.url and not link.busy:
+            # Another server may be at that URL now, of the other era.
+            session.closed.set()
         if session.capabilities != self.capabilities:
             self.capabilities = session.capabilities
             for key in _LISTS:
@@ -155,7 +160,7 @@ class Mirror:
 
     def _show(self, key: str, listings: list[Json]) -> bool:
         """Add, replace and remove entries. Returns whether anything has changed."""
-        shown, (_, _, shape, kind) = self._shown[key], _LISTS[key]
+        shown = self._shown[key]
         now = {str(each.get("uri") or each.get("uriTemplate") or each.get("name")): each for each in listings}
         gone = [name for name, (listing, _) in shown.items() if now.get(name) != listing]
         for name in gone:
@@ -163,7 +168,7 @@ class Mirror:
         new = [name for name in now if name not in shown]
         for name in new:
             self._remove(self._linked.pop(name, None))
-            shown[name] = now[name], self._add(kind, now[name], name, shape)
+            shown[name] = now[name], self._add(key, now[name], name)
         if key == "resources" or "resources" not in self.capabilities:
             # A server need not list the page of a view.
             for listing, _ in self._shown["tools"].values():
@@ -177,13 +182,14 @@ class Mirror:
             if len(self._linked) >= MAX_LINKED:
                 self._remove(self._linked.pop(next(iter(self._linked))))
             listing = {"uri": uri, "name": "linked", "mimeType": mime_type}
-            self._linked[uri] = self._add(ForwardedResource, listing, uri, None, listed=False)
+            self._linked[uri] = self._add("resources", listing, uri, listed=False)
 
-    def _add(self, kind: Kind, listing: Json, name: str, shape: Any, listed: bool = True) -> Entry | None:
+    def _add(self, key: str, listing: Json, name: str, listed: bool = True) -> Entry | None:
+        _, method, kind = _LISTS[key]
         try:
-            if shape is not None:
-                shape.model_validate(listing)
             entry = kind(self, listing, self._prefix)
+            # The SDK would refuse every client's whole list for this one entry.
+            validate_server_result(method, LATEST_HANDSHAKE_VERSION, {key: [entry.listing(modern=False)]})
             entry.listed = listed
             self._module.catalog.add(entry)
         except (DefinitionError, AttributeError, KeyError, TypeError, ValueError) as error:

@@ -216,7 +216,7 @@ class Session:
         )
 
     async def _note_status(self, response: httpx2.Response) -> None:
-        if (exchange := current_exchange.get()) is not None:
+        if (exchange := current_exchange.get()) and not exchange.status and not response.is_redirect:
             exchange.status = response.status_code
         if response.is_error:
             self.status = response.status_code
