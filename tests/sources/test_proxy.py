@@ -186,7 +186,8 @@ def test_a_durable_call_that_was_under_way_when_the_proxy_died_is_not_sent_again
 ):
     with upstream.serving("legacy") as origin:
         (file := tmp_path / "front.py").write_text(
-            f"from ferrule import App\napp = App.from_server('{origin}/mcp')\napp.edit('hang', durable=True)\n"
+            f"from ferrule import App\napp = App.from_server('{origin}/mcp')\n"
+            "app.edit('hang', durable=True)\n"
         )
         first = spawn(file, MCP_LEASE_SECONDS="1")
         task = {"taskId": connect(first.url, capabilities=TASKS).call("hang")["taskId"]}

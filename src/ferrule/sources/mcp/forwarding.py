@@ -129,7 +129,9 @@ class Forwarding:
             options["on_progress"] = on_progress
 
         def send(session: Session) -> Awaitable[Json]:
-            meta = {key: value for key, value in sent.items() if _is_the_servers(key)} | ctx.trace.headers()
+            meta = {key: value for key, value in sent.items() if _is_the_servers(key)}
+            if (trace := ctx.trace).traceparent or trace.baggage:
+                meta |= trace.headers()
             if session.modern:
                 options["headers"] = dict(mirrored or {})
                 meta[CLIENT_CAPABILITIES_META_KEY] = self._capabilities()

@@ -18,7 +18,7 @@ from ferrule.errors import ToolError
 from ferrule.runs.journal import digest
 from ferrule.sources.mcp.exchange import Exchange, Json
 from ferrule.sources.mcp.server import Server
-from ferrule.sources.mcp.session import CONNECT_SECONDS, Session
+from ferrule.sources.mcp.session import REPLY_SECONDS, Session
 
 logger = logging.getLogger("ferrule.sources")
 
@@ -93,7 +93,7 @@ class Link:
             try:
                 return await request(session)
             except ConnectionClosedError as error:
-                if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
+                if isinstance(error.__cause__, httpx2.ConnectError):
                     raise Unavailable(f"The server {name!r} cannot be reached. Nothing was sent.") from None
                 raise Unavailable(
                     f"The connection to the server {name!r} ended. The call may have arrived, so it was "
@@ -215,7 +215,7 @@ class Link:
         listening = asyncio.Event()
         self._following[uri] = _spawn(session.follow(listening, uri))
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(listening.wait(), CONNECT_SECONDS)
+            await asyncio.wait_for(listening.wait(), REPLY_SECONDS)
 
     def _changed(self, kind: str) -> None:
         if self._on_change is not None:

@@ -31,16 +31,14 @@ from ferrule.sources.mcp.server import Server
 logger = logging.getLogger("ferrule.sources")
 
 MAX_EVENT_BYTES = 64 * 1024 * 1024
-CONNECT_SECONDS = 10
+REPLY_SECONDS = 10
+"""For a request that only keeps the session in order."""
 LISTS = ("tools", "prompts", "resources")
 VIEWS = {UI_EXTENSION: {"mimeTypes": [VIEW_MIME_TYPE]}}
 
 _INFO = {"name": "ferrule", "version": version("ferrule")}
 _CAPABILITIES = {"elicitation": {"form": {}, "url": {}}, "sampling": {}, "roots": {}, "extensions": VIEWS}
 _LISTEN_AGAIN_SECONDS = 1
-# Under the 5 seconds after which uvicorn and Node.js close a connection, since no call is sent twice.
-_POOL = httpx2.Limits(max_connections=None, max_keepalive_connections=100, keepalive_expiry=4)
-_ssl_context = functools.cache(httpx2.create_ssl_context)
 
 
 class _Dispatcher(JSONRPCDispatcher[Any]):
@@ -114,7 +112,7 @@ class Session:
         """Whether a 2025 server has dropped this session. It says so with HTTP 404, or with 400."""
         token = current_exchange.set(probe := Exchange())
         try:
-            await self.send("ping", {}, {"timeout": CONNECT_SECONDS})
+            await self.send("ping", {}, {"timeout": REPLY_SECONDS})
         except MCPError:
             return probe.status in (400, 404)
         finally:
@@ -133,7 +131,7 @@ class Session:
                     await asyncio.Event().wait()
                 finally:
                     if not self.closed.is_set():
-                        await self.send("resources/unsubscribe", {"uri": uri}, {"timeout": CONNECT_SECONDS})
+                        await self.send("resources/unsubscribe", {"uri": uri}, {"timeout": REPLY_SECONDS})
         except MCPError as error:
             logger.info("The server %r sends no updates: %s", self._server.name, error)
         finally:
@@ -165,10 +163,11 @@ class Session:
             program, *words = server.command
             child = StdioServerParameters(command=program, args=words, env=dict(server.env), cwd=server.cwd)
             return await stack.enter_async_context(stdio_client(child, sys.__stderr__ or sys.stderr))
+        from ferrule.sources.mcp.network import Transport
+
         http = httpx2.AsyncClient(
-            verify=_ssl_context(),
-            timeout=httpx2.Timeout(CONNECT_SECONDS, read=None),
-            limits=_POOL,
+            transport=Transport(server.url),
+            trust_env=False,
             event_hooks={"request": [self._add_headers], "response": [self._note_status]},
         )
         if old:
@@ -207,7 +206,7 @@ class Session:
                 ("logging/setLevel", {"level": "debug"}) if "logging" in self.capabilities else ("ping", {})
             )
             with contextlib.suppress(MCPError):
-                await self.send(*first, {"timeout": CONNECT_SECONDS})
+                await self.send(*first, {"timeout": REPLY_SECONDS})
 
     async def _add_headers(self, request: httpx2.Request) -> None:
         exchange = current_exchange.get()
