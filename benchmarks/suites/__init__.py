@@ -1,6 +1,6 @@
 """Each suite takes a `Plan` and returns a `Table`."""
 
-from benchmarks.suites import calls, fleet, openapi, parked, startup, steps, streams, tasks
+from benchmarks.suites import calls, fleet, openapi, parked, proxy, startup, steps, streams, tasks
 
 SUITES = {
     "calls": calls.modern,
@@ -18,4 +18,5 @@ SUITES = {
     "startup": startup.stdio,
     "api-load": openapi.loading,
     "api-calls": openapi.calls,
+    "proxy": proxy.through,
 }
