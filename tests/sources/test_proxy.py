@@ -244,6 +244,20 @@ async def test_a_shared_childs_question_never_goes_to_another_caller(upstream, m
         assert (await ada.call("greet", answers=[{"name": "Ada"}, True])).text == "Hello, Ada"
 
 
+@pytest.mark.anyio
+async def test_a_question_goes_to_the_new_call_and_not_to_one_that_has_long_been_running(
+    upstream, monkeypatch
+):
+    monkeypatch.setattr("ferrule.sources.mcp.exchange._ASKING_SECONDS", 1)
+    async with AsyncClient(upstream.over_stdio("legacy")) as client:
+        hanging = asyncio.create_task(client.call("hang"))
+        await asyncio.to_thread(eventually, lambda: upstream.did)
+        await asyncio.sleep(1)
+        assert (await client.call("greet", answers=[{"name": "Ada"}, True])).text == "Hello, Ada"
+        assert not hanging.done()
+        hanging.cancel()
+
+
 def test_over_http_each_question_goes_to_its_own_call(upstream, serve, connect):
     wire = connect(serve(upstream.over_http("legacy")), capabilities=ASKABLE)
     with concurrent.futures.ThreadPoolExecutor(3) as pool:

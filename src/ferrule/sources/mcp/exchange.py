@@ -43,6 +43,8 @@ class Exchange:
     """Of the HTTP response to the request itself, and not to an answer or a resumption."""
     asked_at: float | None = None
     """Set while the server waits for an answer."""
+    heard_at: float = dataclasses.field(default_factory=time.monotonic)
+    """When the server was last sent something for it: the request, or an answer."""
     inbox: asyncio.Queue[Question | Update | None] = dataclasses.field(default_factory=asyncio.Queue)
     """None comes last, once `reply` is done."""
     reply: asyncio.Task[Json] = dataclasses.field(init=False)
@@ -70,7 +72,7 @@ class Exchange:
         try:
             return await answer
         finally:
-            self.asked_at = None
+            self.asked_at, self.heard_at = None, time.monotonic()
 
     def _ended(self, reply: asyncio.Task[Json]) -> None:
         if not reply.cancelled():
@@ -106,4 +108,6 @@ async def asker(under_way: Collection[Exchange], request: Json) -> Exchange | No
         replies = [each.reply for each in possible]
         await asyncio.wait(replies, timeout=left, return_when=asyncio.FIRST_COMPLETED)
     able = [each for each in possible if each.can_answer(request)]
-    return min(able, key=lambda each: each.asked_at is not None, default=None)
+    # Among one caller's calls, a server most likely asks about what it has just been sent, in that order.
+    recently = asked - _ASKING_SECONDS
+    return min(able, key=lambda each: (each.asked_at is not None, each.heard_at < recently), default=None)
