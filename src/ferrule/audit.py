@@ -8,7 +8,19 @@ from ferrule.caller import Caller
 
 logger = logging.getLogger("ferrule.audit")
 
-Event = Literal["called", "refused", "answered", "approved", "declined", "signed_in", "signed_out", "revoked"]
+Event = Literal[
+    "called",
+    "refused",
+    "answered",
+    "approved",
+    "declined",
+    "signed_in",
+    "signed_out",
+    "revoked",
+    "retried",
+    "cancelled",
+    "signalled",
+]
 
 MAX_TEXT = 300
 

@@ -108,6 +108,8 @@ class TaskDetail:
     """What it was last parked for, beside answers."""
     cause: Cause | None = None
     retries: int = 0
+    history: list[list[Any]] = dataclasses.field(default_factory=list)
+    """For operators. See `tasks.history`."""
 
     @classmethod
     def of(cls, task: Task) -> "TaskDetail":

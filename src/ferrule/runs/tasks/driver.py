@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -41,7 +43,7 @@ class TaskDriver:
         held.on_lost = self.check
         self._executor = executor
         self._tasks = tasks
-        self._lifecycle = tasks.lifecycle
+        self._lifecycle = dataclasses.replace(tasks.lifecycle, claimed_at=time.time())
         stored, detail = load_call(claim.task.request), TaskDetail.of(claim.task)
         self._reached = detail.progress.done if detail.progress else 0
         run = Run(

@@ -11,6 +11,7 @@ from ferrule.runs.clock import Clock
 from ferrule.runs.outcomes import Cause, Suspended, Wait
 from ferrule.runs.questions import QuestionLog
 from ferrule.runs.task_record import Progress, TaskDetail, timestamp
+from ferrule.runs.tasks import history
 from ferrule.store import FINISHED, PARKED, Status, Task
 
 Trigger = Literal[
@@ -44,6 +45,8 @@ class Lifecycle:
     retention: float
     input_timeout: float
     clock: Clock
+    claimed_at: float | None = None
+    """Set in the copy that a worker uses for one attempt."""
 
     def progress(
         self, task: Task, now: float, done: float, total: float | None, message: str | None
@@ -94,8 +97,8 @@ class Lifecycle:
             return None
         detail.requests = {key: detail.requests[key] for key in unanswered}
         if unanswered:
-            return self._move(task, now, "answer_some", task.message, detail)
-        return self._move(task, now, "answer_all", None, detail)
+            return self._move(task, now, "answer_some", task.message, detail, responses)
+        return self._move(task, now, "answer_all", None, detail, responses)
 
     def complete(
         self, task: Task, now: float, result: dict[str, Any], cause: Cause | None = None
@@ -145,11 +148,27 @@ class Lifecycle:
         return task.status == "input_required" and task.expires_at is not None and task.expires_at <= now
 
     def _move(
-        self, task: Task, now: float, trigger: Trigger, message: str | None, detail: TaskDetail
+        self,
+        task: Task,
+        now: float,
+        trigger: Trigger,
+        message: str | None,
+        detail: TaskDetail,
+        responses: Mapping[str, Any] | None = None,
     ) -> Task | None:
         status = TRANSITIONS.get((task.status, trigger))
         if status is None:
             return None
+        old, news = TaskDetail.of(task), list[tuple[str, Any, Any]]()
+        if self.claimed_at is not None and task.status == "working" and status != "working":
+            news.append(("ran", task.attempts, round(self.claimed_at, 3)))
+        if trigger in ("ask", "wait"):
+            news += history.parked(old, detail)
+        elif trigger == "retry":
+            news.append(("retried", None, None))
+        elif responses:
+            news += history.answered(old, responses)
+        detail.history = history.extended(old.history, now, news)
         lifetime = self.input_timeout if status == "input_required" else self.retention
         return dataclasses.replace(
             task,

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import time
 from collections.abc import Callable, Coroutine, Mapping
@@ -14,6 +15,7 @@ from ferrule.errors import StoreError
 from ferrule.runs.call import current_task_id
 from ferrule.runs.executor import Executor
 from ferrule.runs.leases import HeldLease, LeaseRenewer
+from ferrule.runs.tasks.activity import Activity
 from ferrule.runs.tasks.driver import TaskDriver
 from ferrule.runs.tasks.service import CANCELLED, TaskService
 from ferrule.store import Claim, Event, LeaseLost, Store
@@ -51,9 +53,17 @@ class Worker:
         """Whether more tasks may be queued than the last claim could take."""
         self._isolated: asyncio.Task[None] | None = None
         self._background: set[asyncio.Task[None]] = set()
+        self._activity = Activity(
+            tasks.store, lambda: {"running": len(self.running), "slots": self._settings.task_concurrency}
+        )
 
     async def run(self) -> None:
         """Work until the process shuts down, then hand over what is left."""
+        async with self._activity.reporting():
+            await self._claim_until_closing()
+            await self._hand_over()
+
+    async def _claim_until_closing(self) -> None:
         events, closing = self._tasks.events, self._tasks.closing
         events.add(_WORK, self.wake)
         failing = False
@@ -72,7 +82,6 @@ class Worker:
             )
             await self._wake.wait()
             timer.cancel()
-        await self._hand_over()
 
     def wake(self, _: object = None) -> None:
         """Look for tasks now."""
@@ -142,6 +151,7 @@ class Worker:
                 claim.task.id, lambda t, now: lifecycle.fail(t, now, error), held.lease
             )
             self._tasks.telemetry.task_finished(claim.task.tool, "failed")
+            self._activity.ended(dataclasses.replace(claim.task, status="failed"))
 
     async def _work(self, driver: TaskDriver) -> None:
         def hint(_: Event) -> None:
@@ -150,8 +160,11 @@ class Worker:
         topic = Event(CANCELLED, driver.task.id)
         self._tasks.events.add(topic, hint)
         current_task_id.set(driver.task.id)
+        self._activity.started(driver.task)
         try:
             await driver.run()
+            if driver.task.status in ("completed", "failed"):
+                self._activity.ended(driver.task)
             if (due_at := driver.task.due_at) and (left := due_at - driver.task.updated_at) < _PROMPT_SECONDS:
                 asyncio.get_running_loop().call_later(left + 0.005, self.wake)
         except Exception:
