@@ -1,6 +1,7 @@
 """Sleeps, signals and retried steps, with time skipped by the test client."""
 
 import asyncio
+import contextlib
 import random
 import time
 from datetime import timedelta
@@ -118,6 +119,29 @@ def test_a_timeout_or_a_wrong_value_that_is_not_caught_is_told_to_the_model(app)
     assert "signal 'b' does not fit" in reply.text
     assert "value.weight" in reply.text
     assert "s3cret" not in reply.text
+
+
+@pytest.mark.parametrize("mended", ["signal", "type"])
+def test_a_task_that_a_wrong_value_failed_can_be_retried(app, mended):
+    kinds = [int]
+
+    @app.tool(durable=True)
+    async def weigh(ctx: Context) -> str:
+        with contextlib.suppress(ValueError):
+            await ctx.wait_for("weight", int)
+        await ctx.sleep(DAY)
+        return str(await ctx.wait_for("weight", kinds[-1]))
+
+    with Client(app) as client:
+        task = client.start("weigh")
+        client.signal("weight", "light")
+        client.signal("weight", "heavy")
+        assert task.result().is_error
+        if mended == "type":
+            kinds.append(str)
+        task.retry()
+        client.signal("weight", 3)
+        assert task.result().value == ("heavy" if mended == "type" else "3")
 
 
 @pytest.mark.parametrize("seed", range(8))

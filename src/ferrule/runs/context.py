@@ -183,8 +183,8 @@ class Context(Injected):
         """The value of this run's next signal of this name, or `TimeoutError`. A task is parked."""
         require_loop("ctx.wait_for")
         adapter, seconds = adapter_for(type), None if timeout is None else seconds_of(timeout, "timeout")
-        schedule, step = self._wait(f"the signal {name!r}", seconds, channel_of(name))
-        return schedule.value(step, adapter)
+        schedule, step = self._wait(f"the signal {name!r}", seconds, channel_of(name), adapter)
+        return schedule.value(step)
 
     @must_be_awaited
     async def provider_token(self) -> str:
@@ -358,12 +358,12 @@ class Context(Injected):
         return self._steps.take(self._attempt, self, handler, name, fn, args, kwargs, schedule)
 
     def _wait(
-        self, what: str, seconds: float | None, channel: str | None
+        self, what: str, seconds: float | None, channel: str | None, adapter: Any = None
     ) -> tuple[WaitSchedule, Coroutine[Any, Any, Any]]:
         self._call.personal = True
         with self._attempt.fatal():
             self._attempt.refuse_inside_step(f"the wait for {what}")
-        schedule = WaitSchedule(self._waits.of(self._attempt, self._call), what, seconds, channel)
+        schedule = WaitSchedule(self._waits.of(self._attempt, self._call), what, seconds, channel, adapter)
         return schedule, self._take(f"wait for {what}", schedule.outcome, (schedule.turn,), {}, schedule)
 
     def _send(self, sending: Coroutine[Any, Any, None]) -> Coroutine[Any, Any, None]:

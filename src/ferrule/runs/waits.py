@@ -41,6 +41,9 @@ class WaitTimeout(TimeoutError, ToolError):
 class InvalidSignal(ToolError, ValueError):
     """A signal's value does not fit the type that the handler waited for. The text holds no value."""
 
+    number = 0
+    """The signal's number."""
+
 
 @dataclasses.dataclass
 class Waits:
@@ -257,20 +260,29 @@ class WaitSchedule:
     """Makes a step of one wait. `outcome` is the step's function."""
 
     def __init__(
-        self, waits: PendingWaits, what: str, seconds: float | None, channel: str | None = None
+        self,
+        waits: PendingWaits,
+        what: str,
+        seconds: float | None,
+        channel: str | None = None,
+        adapter: TypeAdapter[Any] | None = None,
     ) -> None:
         self.what = what
         self.turn = waits.take_turn(what, seconds)
         self._waits = waits
         self._seconds = seconds
         self._channel = channel
+        self._adapter = adapter
         self._signal: Received | None = None
 
     async def wait_until_due(self, key: str) -> None:
         """Return when the time or the signal has come."""
         waits, seconds = self._waits, self._seconds
         until = None if seconds is None else waits.deadline(self.what, self.turn, seconds)
-        self._signal = await waits.wait(Wait(self.what, until, self._channel))
+        while True:
+            self._signal = await waits.wait(Wait(self.what, until, self._channel))
+            if self._signal is None or not self._failed_the_call(self._signal):
+                return
 
     async def call(self, function: Callable[[], Awaitable[Any]]) -> Any:
         """A wait ends once."""
@@ -282,9 +294,15 @@ class WaitSchedule:
             return None
         if self._signal is None:
             raise WaitTimeout(f"The time ran out while waiting for {self.what}.")
-        return [self._signal.number, self._signal.text]
+        number, attempt = self._signal.number, self._waits.attempt
+        try:
+            self._read(number, self._signal.text)
+        except InvalidSignal:
+            await attempt.write({self._refusal_note(number): str(attempt.run.retries)})
+            raise
+        return [number, self._signal.text]
 
-    async def value(self, step: Awaitable[Any], adapter: TypeAdapter[Any]) -> Any:
+    async def value(self, step: Awaitable[Any]) -> Any:
         """The signal's value, from the step that this schedules."""
         channel = self._channel or ""
         try:
@@ -293,10 +311,31 @@ class WaitSchedule:
             if self._signal is not None:
                 self._waits.put_back(channel, self._signal.number)
             raise
+        except InvalidSignal as error:
+            self._waits.received[channel].add(error.number)
+            raise
         self._waits.received[channel].add(number)
+        return self._read(number, text)
+
+    def _read(self, number: int, text: str) -> Any:
         try:
-            return adapter.validate_json(text, by_name=True)
+            return self._adapter and self._adapter.validate_json(text, by_name=True)
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
-            problem = f"{dotted(('value', *first['loc']))}: {first['msg']}"
-            raise InvalidSignal(f"The value of {self.what} does not fit its type. {problem}.") from None
+        problem = f"{dotted(('value', *first['loc']))}: {first['msg']}"
+        invalid = InvalidSignal(f"The value of {self.what} does not fit its type. {problem}.")
+        invalid.number = number
+        raise invalid
+
+    def _refusal_note(self, number: int) -> str:
+        return note_key(self._channel or "", f"refused:{number}")
+
+    def _failed_the_call(self, signal: Received) -> bool:
+        """Whether the call was retried after this signal did not fit, and it still does not."""
+        run = self._waits.attempt.run
+        if int(run.journal.get(self._refusal_note(signal.number), run.retries)) < run.retries:
+            try:
+                self._read(signal.number, signal.text)
+            except InvalidSignal:
+                return True
+        return False
