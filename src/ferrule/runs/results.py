@@ -81,7 +81,7 @@ def with_cause(outcome: Completed | Failed, attempt: Attempt, error: BaseExcepti
     """Say why the run ended without its work done, if it did."""
     refusal, chain = attempt.refusal, list(_chain_of(error))
     nothing_since = refusal is not None and refusal.steps_before == attempt.steps_taken
-    if refusal is not None and (nothing_since or any(isinstance(link, Declined) for link in chain)):
+    if refusal is not None and (nothing_since or _passes_on_a_refusal(chain, attempt)):
         # Steps that follow a refusal may have undone those before it.
         outcome.cause = Cause(declined=True, question=refusal.question, resumable=nothing_since)
     elif isinstance(outcome, Failed) or outcome.result.get("isError"):
@@ -94,6 +94,17 @@ def with_cause(outcome: Completed | Failed, attempt: Attempt, error: BaseExcepti
             took_steps=attempt.steps_taken > 0,
         )
     return outcome
+
+
+def _passes_on_a_refusal(chain: list[BaseException], attempt: Attempt) -> bool:
+    """Whether the handler raised `Declined`, or reworded it. A failure while it handled one is a failure."""
+    for link in chain:
+        if isinstance(link, Declined):
+            return True
+        of_step = attempt.raised is not None and link is attempt.raised[1]
+        if of_step or not (faults.is_for_the_model(link) or isinstance(link, BaseExceptionGroup)):
+            return False
+    return False
 
 
 def _chain_of(error: BaseException | None, depth: int = 20) -> Iterator[BaseException]:

@@ -21,7 +21,7 @@ from ferrule.runs.attempt import Attempt, current_step
 from ferrule.runs.dependencies import Dependencies
 from ferrule.runs.journal import Record, digest, pending_key
 from ferrule.runs.outcomes import Crash, Stop
-from ferrule.runs.replay import Place, Replay
+from ferrule.runs.replay import Place, Replay, let_others_run
 from ferrule.runs.step_identity import StepIdentity
 from ferrule.runs.step_types import Classes, Unrecordable, classes_in, return_type
 from ferrule.runs.threads import Threads
@@ -195,7 +195,7 @@ class StepRunner:
             await asyncio.shield(work)
         except asyncio.CancelledError:
             # If the whole attempt is stopped, the attempt decides whether the step goes on.
-            if attempt.stop is None and step.record is None:
+            if attempt.stop is None and step.record is None and not work.cancelled():
                 self._cut_off(step)
                 if not step.in_thread:
                     work.cancel()
@@ -209,7 +209,9 @@ class StepRunner:
     async def _perform(self, step: _Step) -> None:
         attempt, name = step.attempt, step.place.identity.name
         _enter(step)
-        await attempt.write_failures()
+        if attempt.failures:
+            await _let_failures_arrive(step)
+            await attempt.write_failures()
         if attempt.uncommitted:
             await attempt.write_committed(is_open)
         if attempt.run.writer is not None:
@@ -237,7 +239,10 @@ class StepRunner:
                 attempt.failures |= self._end(step, error=attempt.mask.hide(encoded))
             return
         if step.record is not None:
-            return
+            if not step.replay.abandoned or attempt.failures.pop(step.place.key, None) is None:
+                return
+            # Its thread ran on, and the handler has failed without going past it. A retry needs the result.
+            step.record = step.place.record = None
         with attempt.fatal(), _recording(name):
             encoded, step.classes = step_values.encode(value)
             if size_of(encoded) > (limit := self.settings.max_result_bytes):
@@ -295,6 +300,16 @@ def size_of(data: Any) -> int:
         return len(to_json(data))
     except ValueError:  # Half a surrogate pair, which a record keeps as it is.
         return len(clean_text(repr(data)).encode())
+
+
+async def _let_failures_arrive(step: _Step) -> None:
+    """A step that records an exception on its way to end the handler would make every retry fail."""
+    seen = 0
+    while seen < (seen := len(step.attempt.failures)):
+        await step.replay.wait_until_idle()
+        await let_others_run()
+    if step.replay.abandoned:
+        raise asyncio.CancelledError
 
 
 def _record_of(step: _Step, **ending: Any) -> Record:
