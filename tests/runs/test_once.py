@@ -11,7 +11,9 @@ from pydantic import BaseModel
 
 from ferrule import App, Caller, Context, Declined, DefinitionError, ToolError
 from ferrule.testing import Client
-from tests.support.wire import LEGACY, MODERN, TASKS, eventually, text
+from tests.support.wire import ASKABLE, LEGACY, MODERN, TASKS, eventually, text
+
+YES = {"action": "accept", "content": {"confirm": True}}
 
 
 class Reason(BaseModel):
@@ -132,6 +134,68 @@ def test_a_no_never_makes_a_payment_happen_twice(app, done, durable):
 
 
 @pytest.mark.parametrize("durable", [False, True])
+@pytest.mark.parametrize("error", [ConnectionError, ToolError])
+def test_a_failure_while_a_no_is_handled_goes_on_from_its_records(app, done, durable, error):
+    down = [True]
+
+    def mail():
+        if down:
+            raise error("503")
+
+    @app.tool(once_per="order", durable=durable)
+    async def refund(order: str, ctx: Context) -> None:
+        try:
+            await ctx.ask(Reason, "A voucher instead?")
+        except Declined:
+            await ctx.step("pay", done.append, "pay")
+            await ctx.step("mail", mail)
+
+    with Client(app) as client:
+        assert client.call("refund", {"order": "A"}, answers=[Declined]).is_error
+        down.clear()
+        assert not client.call("refund", {"order": "A"}, answers=[Declined]).is_error
+    assert done == ["pay"]
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("slots", [1, 2, 3])
+def test_a_call_that_failed_in_one_of_its_branches_goes_on_from_that_step(app, done, grouped, slots):
+    down = [True]
+
+    async def mail(number):
+        await asyncio.sleep(0.02)
+        if down and number == 0:
+            raise ConnectionError("503")
+        done.append(number)
+
+    def pay():
+        time.sleep(0.2)
+        done.append("pay")
+
+    @app.tool(once_per=[], durable=True)
+    async def refund(ctx: Context) -> None:
+        limit = asyncio.Semaphore(slots)
+
+        async def one(number):
+            async with limit:
+                await ctx.step("mail", mail, number)
+
+        branches = [ctx.step("pay", pay), *map(one, range(5))]
+        if not grouped:
+            await asyncio.gather(*branches)
+            return
+        async with asyncio.TaskGroup() as group:
+            for branch in branches:
+                group.create_task(branch)
+
+    with Client(app) as client:
+        assert client.call("refund").is_error
+        down.clear()
+        assert not client.call("refund").is_error
+    assert sorted(done, key=str) == [0, 1, 2, 3, 4, "pay"]
+
+
+@pytest.mark.parametrize("durable", [False, True])
 def test_an_outcome_is_kept_for_the_retention(app, done, durable):
     @app.tool(once_per=[], durable=durable)
     def report() -> int:
@@ -224,6 +288,62 @@ def test_a_client_that_gave_up_and_calls_again_joins_its_first_call(
     # The caller has had that result, so with no key the next call is a new one.
     wire.call("pay", order="A")
     assert done.count("paid") == (2 if "durable" in options else 1)
+
+
+@pytest.mark.parametrize("era", ["auto", "legacy"])
+@pytest.mark.parametrize("answered", [False, True])
+def test_a_2025_client_that_hung_up_around_a_question_joins_its_task(
+    app, done, serve, connect, era, answered
+):
+    go = threading.Event()
+
+    @app.tool(durable=True)
+    async def pay(ctx: Context) -> str:
+        await ctx.step("hold", done.append, "hold")
+        await ctx.confirm("Pay?")
+        await ctx.step("pay", lambda: done.append(go.wait(30) and "paid"))
+        return "paid"
+
+    wire = connect(serve(app, protocol_era=era), version=LEGACY, capabilities=ASKABLE)
+    wire.initialize()
+    with wire.stream("tools/call", {"name": "pay"}) as messages:
+        question = next(messages)
+        if answered:
+            wire.send({"id": question["id"], "result": YES})
+        time.sleep(0.2 if answered else 1)
+    time.sleep(0.2)
+    go.set()
+    if answered:
+        eventually(lambda: "paid" in done)
+        time.sleep(0.2)
+    with wire.stream("tools/call", {"name": "pay"}) as messages:
+        if "method" in (message := next(messages)):
+            wire.send({"id": message["id"], "result": YES})
+            message = next(messages)
+    assert text(message["result"]) == "paid"
+    assert done == ["hold", "paid"]
+
+
+def test_a_client_that_gave_up_on_its_answer_and_calls_again_joins_its_task(app, done, serve, connect):
+    go = threading.Event()
+
+    @app.tool(durable=True)
+    async def pay(ctx: Context) -> str:
+        await ctx.confirm("Pay?")
+        await ctx.step("pay", lambda: done.append(go.wait(30)))
+        return "paid"
+
+    wire = connect(serve(app), capabilities=ASKABLE)
+    asked = wire.call("pay")
+    answer = {"inputResponses": dict.fromkeys(asked["inputRequests"], YES)}
+    patient, wire.http.timeout = wire.http.timeout, httpx2.Timeout(0.5)
+    with pytest.raises(httpx2.TimeoutException):
+        wire.result("tools/call", {"name": "pay", "requestState": asked["requestState"], **answer})
+    wire.http.timeout = patient
+    time.sleep(0.2)
+    go.set()
+    assert text(wire.call("pay")) == "paid"
+    assert done == [True]
 
 
 def test_a_tool_has_its_own_wait_and_a_call_after_the_handle_is_a_new_one(app):

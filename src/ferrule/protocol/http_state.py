@@ -23,6 +23,8 @@ class HttpState:
     """The JSON-RPC message in the body, once it is read."""
     session: str | None = None
     """The id of the server-side session, in era legacy."""
+    disconnected: bool = False
+    """Whether the client has hung up on a call in its session, which goes on."""
     capabilities: dict[str, Any] | None = None
     """What a 2025 client declared in its handshake."""
     ask: Callable[[str, dict[str, Any]], Awaitable[dict[str, Any]]] | None = None

@@ -85,6 +85,11 @@ class ClientRequest:
         return None if http is None else http.scope[HTTP_STATE]
 
     @property
+    def disconnected(self) -> bool:
+        """Whether the client has hung up, in a session, where that cancels nothing."""
+        return (state := self.http) is not None and state.disconnected
+
+    @property
     def session_key(self) -> str | None:
         """None if the server keeps nothing between this client's requests."""
         if self.modern:

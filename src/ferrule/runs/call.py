@@ -104,6 +104,10 @@ class OpenRequest(Requester, Protocol):
     def follows_tasks(self) -> bool:
         """Whether it has declared the tasks extension."""
 
+    @property
+    def disconnected(self) -> bool:
+        """Whether it has hung up, in a session, where that cancels nothing."""
+
     async def ask(self, question: Mapping[str, Any], timeout: float) -> Any:
         """Put a question to a 2025 client and return its response, or raise `ToolError`."""
 

@@ -94,7 +94,7 @@ class CallDriver:
             waiting.is_relayed(state["dialogue"]["state"])
             and call.entry.handler.fn is not waiting.wait_for_task
         ):
-            perform = self._as_awaited_task
+            perform = functools.partial(self._as_awaited_task, request)
         result = await self.rounds.resume(call, state, responses, perform)
         if result.get("resultType") == "task" and not request.follows_tasks:
             raise faults.needs_tasks("This call has become a task.")
@@ -125,11 +125,12 @@ class CallDriver:
         if request.modern and request.follows_tasks:
             call.may_detach = True
             return self._inline if tool.ask_first else self._as_task
+        awaited = functools.partial(self._as_awaited_task, request)
         if tool.durable:
-            return self._as_awaited_task
+            return awaited
         if tool.task == "optional":
             # Only tasks are counted against a cap.
-            return self._inline if tool.concurrency is None else self._as_awaited_task
+            return self._inline if tool.concurrency is None else awaited
         if request.modern:
             raise faults.needs_tasks(f"The tool {tool.name!r} runs only as a task.")
         raise MCPError(METHOD_NOT_FOUND, f"The tool {tool.name!r} runs only as a task: send params.task.")
@@ -180,17 +181,15 @@ class CallDriver:
     def _handle(self, task: Task) -> Completed:
         return Completed({"resultType": "task", **self.tasks.summary(task, "ttlMs", "pollIntervalMs")})
 
-    async def _as_awaited_task(self, call: Call, attempt: Attempt) -> Outcome:
-        run, tool = attempt.run, call.entry
-        assert isinstance(tool, Tool)
+    async def _as_awaited_task(self, request: OpenRequest, call: Call, attempt: Attempt) -> Outcome:
+        run, task = attempt.run, None
         if refusal := self.executor.check_arguments(call):
             return refusal
         if run.questions.round:
             # In format 1 the state does not name the task.
             task_id = (run.questions.state or "").partition(" ")[2] or self.tasks.id_of(run)
-            return await self._await(await self.tasks.get(task_id, call.caller), call, attempt)
-        async with self.once.task_or_earlier(call, tool, run, self.tasks.wait_seconds(tool.name)) as task:
-            return await self._await(task, call, attempt)
+            task = await self.tasks.get(task_id, call.caller)
+        return await self.once.await_task(call, request, run, task, lambda t: self._await(t, call, attempt))
 
     async def _await(self, task: Task, call: Call, attempt: Attempt) -> Outcome:
         async def wait(ctx: Context) -> Any:

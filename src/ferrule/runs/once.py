@@ -12,7 +12,7 @@ import datetime
 import json
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from decimal import Decimal
 from enum import Enum
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ from ferrule.caller import owner_of
 from ferrule.catalog import Tool
 from ferrule.errors import StoreError, ToolError
 from ferrule.runs.attempt import Attempt
-from ferrule.runs.call import Call, canonical
+from ferrule.runs.call import Call, OpenRequest, canonical
 from ferrule.runs.executor import Executor
 from ferrule.runs.journal import Run, digest, step_entries
 from ferrule.runs.leases import HeldLease, LeaseRenewer
@@ -38,6 +38,7 @@ from ferrule.runs.outcomes import (
     Detached,
     Failed,
     HandOver,
+    Outcome,
     Suspended,
 )
 from ferrule.runs.questions import QuestionLog, missing_capability
@@ -162,31 +163,44 @@ class OnceDriver:
             if found is not None:
                 return found
 
-    @contextlib.asynccontextmanager
-    async def task_or_earlier(self, call: Call, tool: Tool, run: Run, wait: float) -> AsyncIterator[Task]:
-        """A new task, unless the caller made the same call before and never heard of its task.
+    async def await_task(
+        self,
+        call: Call,
+        request: OpenRequest,
+        run: Run,
+        task: Task | None,
+        wait: Callable[[Task], Awaitable[Outcome]],
+    ) -> Outcome:
+        """Wait for the task of a call with no key. If its caller hears no reply, the next such call gets it.
 
-        The block tells the caller. If it is left by an exception, the next such call gets this task.
+        With no `task` yet, that is a new one, or the one of an earlier call whose caller heard no reply.
         """
-        headers = {} if call.caller else call.requester.headers
+        tool, headers = call.entry, {} if call.caller else request.headers
+        assert isinstance(tool, Tool)
         stable = {name: value for name, value in headers.items() if not _PER_REQUEST.search(name)}
         key = digest(owner_of(call.caller), tool.name, "retry", self._arguments(call, tool), stable)
-        store, ttl = await self.store(), wait + RETRY_SECONDS
-        own = f"{self.tasks.id_of(run)} {time.time()!r}"
-        record, task = await store.add(_SPACE, key, own, ttl), None
+        store, ttl = await self.store(), self.tasks.wait_seconds(tool.name) + RETRY_SECONDS
+        own = f"{task.id if task else self.tasks.id_of(run)} {time.time()!r}"
+        record = await store.add(_SPACE, key, own, ttl)
         earlier, _, since = record.partition(" ")
-        side_by_side = record != own and time.time() - float(since) < _SIDE_BY_SIDE_SECONDS
-        if record != own and not side_by_side and (task := await store.get_task(earlier)) is None:
-            record = own if await store.swap(_SPACE, key, record, own, ttl) else record
+        if task is not None:
+            side_by_side = earlier != task.id
+        else:
+            side_by_side = record != own and time.time() - float(since) < _SIDE_BY_SIDE_SECONDS
+            if record != own and not side_by_side and (task := await store.get_task(earlier)) is None:
+                record = own if await store.swap(_SPACE, key, record, own, ttl) else record
+        if side_by_side:
+            return await wait(task or await self.tasks.create(call, run))
+        outcome = None
         try:
-            yield task or await self.tasks.create(call, run)
-        except BaseException:
-            if not side_by_side:
+            outcome = await wait(task or await self.tasks.create(call, run))
+            return outcome
+        finally:
+            if outcome is None or request.disconnected:
                 self._spawn(store.swap(_SPACE, key, record, f"{record.partition(' ')[0]} 0", ttl))
-            raise
-        if not side_by_side:
-            with contextlib.suppress(StoreError):
-                await store.take(_SPACE, key)
+            elif request.modern or not isinstance(outcome, Suspended):  # A 2025 question is no reply.
+                with contextlib.suppress(StoreError):
+                    await store.take(_SPACE, key)
 
     async def close(self, timeout: float) -> None:
         """Wait for the calls whose clients have left."""

@@ -26,6 +26,7 @@ class SessionCall(Reply):
         self._linger = settings.session_timeout_ms / 1000
 
     def _on_disconnect(self) -> None:
+        self._http.disconnected = True
         self._cancel_scope.deadline = min(self._cancel_scope.deadline, anyio.current_time() + self._linger)
 
 
