@@ -14,6 +14,7 @@ from mcp.server.lowlevel import Server
 
 from ferrule.caller import Caller
 from ferrule.catalog import Catalog
+from ferrule.console import operator
 from ferrule.console.routes import page_routes
 from ferrule.errors import StoreError, StoreUnavailable
 from ferrule.protocol.calls import Calls
@@ -32,7 +33,7 @@ from ferrule.runs.drivers import CallDriver
 from ferrule.runs.executor import Executor
 from ferrule.runs.files import FileStore
 from ferrule.runs.leases import LeaseRenewer
-from ferrule.runs.links import Links
+from ferrule.runs.links import Browsers, Links
 from ferrule.runs.once import OnceDriver
 from ferrule.runs.results import Results
 from ferrule.runs.rounds import RoundDriver
@@ -178,6 +179,8 @@ class Runtime:
         """None unless browsers can sign in. It has their `sessions`, and the operator's `sign_ins`."""
         if self.sign_in and settings.sign_in.provider_tokens:
             self.use_provider_tokens(self.sign_in.provider_token)
+        if self.sign_in and not any(own.route.path.split("/")[1] == "console" for own in definition.routes):
+            self.routes += self.console(self.sign_in.sessions).routes()
         self.guard = self._make_guard() if settings.auth.active or settings.sign_in.active else None
         access.protected = self.guard is not None and self.guard.protects
 
@@ -248,6 +251,11 @@ class Runtime:
             self._start_worker()
             self._serving = True
             yield
+
+    def console(self, browsers: Browsers) -> operator.Console:
+        """The operator's pages, for those whom `browsers` admits."""
+        sign_ins = self.sign_in.sign_ins if self.sign_in else None
+        return operator.Console(self.name, self.tasks, self.signals, sign_ins, browsers)
 
     def use_clock(self, clock: Clock) -> None:
         """Let waits go by another clock. Call it before the runtime starts."""

@@ -16,6 +16,7 @@ COMMANDS = {
     "call": "call:command",
     "check": "check:command",
     "tasks": "tasks:command",
+    "console": "console:command",
     "signal": "signal:command",
     "reseal": "reseal:command",
     "sign-ins": "sign_ins:command",

@@ -34,6 +34,7 @@ def command(target: str, host: str | None, port: int | None, inspector: bool) ->
 
     It watches the target, and the project's Python files, views and .env.
     If a save breaks the app, it shows the error and waits for the next one.
+    It prints a link to the console, which has a form for calling each tool.
 
     \b
     Examples:

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import httpx2
 
+from ferrule.catalog.cost import size_of, tokens_in
 from ferrule.cli import targets
 from ferrule.cli.connection import ANSWER_SECONDS, Endpoint, Refused, connect, in_process, read_list, remote
 from ferrule.cli.context_checks import missing_members, newly_imported
 from ferrule.cli.failures import Failure
 from ferrule.cli.text import count
-from ferrule.cli.tool_checks import Finding, review, size_of, tokens_in
+from ferrule.cli.tool_checks import Finding, review
 from ferrule.client.connection import LISTS, Era
 from ferrule.errors import SettingsError, StoreError
 from ferrule.settings.exposure import refuse_exposure

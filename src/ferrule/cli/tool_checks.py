@@ -1,6 +1,5 @@
 """What clients refuse, or models stumble over, in a list of tools. Pure functions of the wire's JSON."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import jsonschema
 
+from ferrule.catalog.cost import size_of, tokens_in
 from ferrule.cli.arguments import properties_of
 
 MAX_NAME = 64
@@ -39,16 +39,6 @@ class Finding(NamedTuple):
     level: Level
     subject: str
     message: str
-
-
-def size_of(value: object) -> int:
-    """The bytes that a value takes as compact JSON."""
-    return len(json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode(errors="replace"))
-
-
-def tokens_in(size: int) -> int:
-    """A rule of thumb, since each model counts in its own way."""
-    return round(size / 4)
 
 
 def review(server: str, tools: list[dict[str, Any]]) -> Iterator[Finding]:

@@ -102,21 +102,8 @@ class QuestionPage:
         self, visit: Visit, task: Task, question: OpenQuestion, fields: list[Field] | None, status: int = 200
     ) -> Response:
         params = question.request["params"]
-        message, _, rejection = params["message"].partition(ASKED_AGAIN)
-        schema = params.get("requestedSchema", {"properties": {}})
-        return visit.render(
-            "question.html",
-            status,
-            tool=task.tool,
-            message=message,
-            rejection=rejection,
-            fields=fields_of(schema) if fields is None else fields,
-            yes_or_no=schema == YES_OR_NO,
-            max_file_bytes=params.get("mode") == UPLOAD_MODE and self.tasks.settings.max_file_bytes,
-            no_file=status == 422,
-            address=params.get("url"),
-            host=_web_address(params),
-        )
+        max_file_bytes = self.tasks.settings.max_file_bytes if params.get("mode") == UPLOAD_MODE else 0
+        return question_form(visit, task.tool, params, fields, status, max_file_bytes=max_file_bytes)
 
     def _closed(
         self,
@@ -137,6 +124,35 @@ class QuestionPage:
         elif task.status == "cancelled":
             text = "The work that it was about has been cancelled."
         return visit.render("message.html", status, heading=heading, text=text, done=now)
+
+
+def question_form(
+    visit: Visit,
+    tool: str,
+    params: dict[str, Any],
+    fields: list[Field] | None,
+    status: int = 200,
+    *,
+    max_file_bytes: int = 0,
+    number: int = 0,
+) -> Response:
+    """A question's page. A `number` comes back as the field `_question`, where one address shows several."""
+    message, _, rejection = params["message"].partition(ASKED_AGAIN)
+    schema = params.get("requestedSchema", {"properties": {}})
+    return visit.render(
+        "question.html",
+        status,
+        tool=tool,
+        message=message,
+        rejection=rejection,
+        fields=fields_of(schema) if fields is None else fields,
+        yes_or_no=schema == YES_OR_NO,
+        max_file_bytes=max_file_bytes,
+        no_file=status == 422,
+        address=params.get("url"),
+        host=_web_address(params),
+        number=number,
+    )
 
 
 def _find(task: Task, question_id: str) -> OpenQuestion | None:

@@ -44,9 +44,11 @@ class Pages:
 
     def render(self, request: Request, template: str, status: int = 200, **values: Any) -> Response:
         """A page. Its template can call `form_token()` for the hidden field that each form needs."""
-        environment, policy = _templates()
-        text = environment.get_template(template).render(
-            form_token=functools.partial(self.form_token, request), **values
+        policy = _policy(template.startswith("console/"))
+        text = (
+            _templates()
+            .get_template(template)
+            .render(form_token=functools.partial(self.form_token, request), **values)
         )
         # Half a surrogate pair, which JSON can carry, has no UTF-8 form.
         body = text.encode(errors="replace")
@@ -97,15 +99,24 @@ def same_url(one: str, other: str) -> bool:
 
 
 @functools.cache
-def _templates() -> tuple["Environment", str]:
-    """The templates, and the content security policy that admits their stylesheet and nothing else."""
+def _templates() -> "Environment":
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
-    environment = Environment(
+    return Environment(
         loader=PackageLoader("ferrule.pages"), autoescape=True, undefined=StrictUndefined, auto_reload=False
     )
-    style = environment.get_template("style.css").render()
-    style_hash = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+
+
+@functools.cache
+def _policy(console: bool) -> str:
+    """The content security policy. It admits a page's stylesheet, the console's script, and nothing else."""
+
+    def source(name: str) -> str:
+        text = _templates().get_template(name).render()
+        return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+    admitted = f"style-src {source('console/style.css' if console else 'style.css')}"
+    if console:
+        admitted += f"; script-src {source('console/live.js')}; connect-src 'self'"
     # No form-action: browsers apply it to each redirect that follows, and a provider may make any.
-    policy = f"default-src 'none'; style-src 'sha256-{style_hash}'; base-uri 'none'; frame-ancestors 'none'"
-    return environment, policy
+    return f"default-src 'none'; {admitted}; base-uri 'none'; frame-ancestors 'none'"
