@@ -49,7 +49,7 @@ def parse():
         if not shutil.which(program):
             parser.error(f"needs {program}")
     try:
-        if suites & {"tasks", "idle", "stored", "fleet", "parked"}:
+        if suites & {"tasks", "idle", "stored", "fleet", "parked", "console"}:
             binaries()
     except NoPostgres as missing:
         parser.error(str(missing))

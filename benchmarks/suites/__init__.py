@@ -1,6 +1,6 @@
 """Each suite takes a `Plan` and returns a `Table`."""
 
-from benchmarks.suites import calls, fleet, openapi, parked, proxy, startup, steps, streams, tasks
+from benchmarks.suites import calls, console, fleet, openapi, parked, proxy, startup, steps, streams, tasks
 
 SUITES = {
     "calls": calls.modern,
@@ -11,6 +11,7 @@ SUITES = {
     "tasks": tasks.throughput,
     "fleet": fleet.scaling,
     "parked": parked.parked,
+    "console": console.task_list,
     "stored": tasks.stored,
     "idle": tasks.idle,
     "steps": steps.scaling,

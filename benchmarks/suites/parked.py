@@ -29,26 +29,26 @@ _FILTERS = [
 ]
 
 
-async def _parked(store, connection, tool, arguments):
+async def park(store, connection, tool, arguments):
     handle = await connection.result(call(tool, arguments, capabilities=TASKS))
     while (task := await store.get_task(handle["taskId"])).status != "waiting":
         await asyncio.sleep(0.01)
     return task
 
 
-async def _copy(store, model, count):
+async def copy_parked(store, model, count):
     """Park copies of a real sleeping task for a day. Return their ids."""
     journal, ids = await store.journal(model.id), [random.randbytes(16).hex() for _ in range(count)]
     numbered = enumerate(ids)
 
-    def park(task, now):
+    def sleep(task, now):
         return dataclasses.replace(task, status="waiting", due_at=now + 86_400)
 
     async def write():
         for number, task_id in numbered:
             task = dataclasses.replace(model, id=task_id, owner=f"owner {number % 2}")
             await store.create_task(task, journal, per_owner=10**9, total=10**9)
-            await store.update_task(task_id, park)
+            await store.update_task(task_id, sleep)
 
     await asyncio.gather(*(write() for _ in range(400)))
     return ids
@@ -67,7 +67,7 @@ async def _idle(worker, database, seconds):
 async def _wake_times(store, connection, count):
     times = []
     for number in range(count):
-        task = await _parked(store, connection, "hook", {"name": f"hook {number}"})
+        task = await park(store, connection, "hook", {"name": f"hook {number}"})
         # Long enough for the worker to be back at its slowest poll.
         await asyncio.sleep(random.uniform(0.3, 0.45))
         await connection.result(call("send", {"name": f"hook {number}"}))
@@ -95,11 +95,11 @@ async def _measure(plan, url, postgres):
         # No worker runs while the copies are made. Their recorded sleep is over, so once woken they end.
         with servers.ferrule(env, app=APP):
             async with connect(front.port) as connection:
-                model = await _parked(store, connection, "nap", {"seconds": 1})
-        ids = await _copy(store, model, 100)
+                model = await park(store, connection, "nap", {"seconds": 1})
+        ids = await copy_parked(store, model, 100)
         with servers.ferrule(env, app=APP) as worker:
             _, few = await _idle(worker, database, 1)
-        ids += await _copy(store, model, plan.stored - 100)
+        ids += await copy_parked(store, model, plan.stored - 100)
         if postgres:
             # The clean-up after so many writes is done now, so that only the cost of sleeping is measured.
             postgres.sql(f"DELETE FROM {store.schema}.events")
