@@ -228,7 +228,8 @@ def test_filters_and_pages(open_desk, monkeypatch):
         monkeypatch.setattr(task_list, name, 2)
     first = ada.get("")
     assert listed(first) + listed(ada.get(link(first, "older"))) == [*sleeping, failed]
-    first = ada.get("", params={"caller": "cy"})
+    assert listed(ada.get("", params={"caller": "cy"})) == [failed]
+    first = ada.get("", params={"caller": "cy@"})
     assert "Search older tasks" in first.text
     assert (listed(first), listed(ada.get(link(first, "older")))) == ([], [failed])
 

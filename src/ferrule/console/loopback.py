@@ -25,6 +25,8 @@ class LoopbackServer:
 
     def __init__(self, routes: Iterable[Route], port: int = 0) -> None:
         listener = socket.create_server(("127.0.0.1", port))
+        # Without this, each page's body waits 40 ms for its headers to be acknowledged.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
         hosts = Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
         app = Starlette(routes=list(routes), middleware=[hosts])

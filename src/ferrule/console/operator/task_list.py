@@ -9,13 +9,14 @@ from typing import Any, cast
 
 from starlette.responses import Response
 
+from ferrule.caller import ANONYMOUS, Caller, owner_of
 from ferrule.console.operator.visit import OperatorVisit, result_text
-from ferrule.runs.task_record import TaskDetail
+from ferrule.runs.task_record import TaskDetail, load_call
 from ferrule.runs.tasks.activity import Figures, recent_figures
 from ferrule.store import Status, Store, Task
 
 ROWS = 50
-MAX_SEARCHED = 2000
+MAX_SEARCHED = 1000
 """How many tasks one page looks through, for a filter that the store has no index for."""
 
 STATUSES = {
@@ -61,7 +62,7 @@ async def page(visit: OperatorVisit) -> Response:
     """Newest first."""
     given, store = visit.request.query_params, await visit.console.tasks.store()
     typed = {name: given.get(name, "").strip() for name in _FILTERS}
-    tasks: list[Task] = []
+    paging, tasks = dict(typed), list[Task]()
     older = problem = None
     try:
         query = _Query.of(typed, given.get("before", ""))
@@ -69,6 +70,10 @@ async def page(visit: OperatorVisit) -> Response:
         problem = str(error)
     else:
         tasks, older = await _find(visit, store, query)
+        stopped_short = older and len(tasks) < ROWS and query.caller and not query.owner
+        if stopped_short and (owner := await _owner_named(visit, store, typed["caller"])):
+            paging["owner"] = query.owner = owner
+            tasks, older = await _find(visit, store, query)
     minutes = await recent_figures(store, visit.tenant)
     known_tools = visit.console.tasks.access.summary.task_tools if visit.tenant is None else ()
     return visit.show(
@@ -76,10 +81,11 @@ async def page(visit: OperatorVisit) -> Response:
         422 if problem else 200,
         problem=problem,
         typed=typed,
+        one_caller=bool(paging["owner"]),
         statuses=STATUSES,
         tools=sorted({*known_tools, *(task.tool for task in tasks)})[:500],
         rows=[row_of(task) for task in tasks],
-        older=older and visit.url(**typed, before=f"{older[0]!r}_{older[1]}"),
+        older=older and visit.url(**paging, before=f"{older[0]!r}_{older[1]}"),
         newest=given.get("before") and visit.url(**typed),
         searched=MAX_SEARCHED if older and len(tasks) < ROWS else None,
         charts=_charts(minutes),
@@ -124,6 +130,27 @@ async def _find(visit: OperatorVisit, store: Store, query: _Query) -> tuple[list
     last = batch[-1]
     # The id of another tenant's task stays out of the link.
     return found, before if visit.may_see(last) else (math.nextafter(last.created_at, math.inf), "")
+
+
+async def _owner_named(visit: OperatorVisit, store: Store, name: str) -> str | None:
+    """The owner of tasks who has this whole subject or address, if just one is found.
+
+    An owner is also an issuer and a tenant. Those of the newest tasks, and of the name's sign-ins, are tried.
+    """
+    newest = await store.list_tasks(owners=None, status=None, before=None, limit=ROWS)
+    callers = [caller for task in newest if (caller := load_call(task.request).caller)]
+    people = {(name, visit.tenant), *((name, caller.tenant) for caller in callers)}
+    if visit.console.sign_ins is not None:
+        people |= {(each.subject, each.tenant) for each in await visit.console.sign_ins.list(name)}
+    owners = {ANONYMOUS} if name.lower() == ANONYMOUS else set()
+    for issuer in {caller.issuer for caller in callers}:
+        owners |= {owner_of(Caller(subject, issuer, tenant)) for subject, tenant in people}
+    found = [
+        owner
+        for owner in owners
+        if any(map(visit.may_see, await store.list_tasks(owners=[owner], status=None, before=None, limit=1)))
+    ]
+    return found[0] if len(found) == 1 else None
 
 
 def _is_from(task: Task, part: str) -> bool:
