@@ -11,7 +11,7 @@ from typing import Any
 from ferrule.errors import DefinitionError, ToolError
 from ferrule.runs import faults, step_values
 from ferrule.runs.clock import Duration, seconds_of
-from ferrule.runs.journal import note_key
+from ferrule.runs.journal import Record, note_key
 from ferrule.runs.outcomes import Wait
 from ferrule.runs.steps import TryAgain
 from ferrule.runs.waits import PendingWaits, WaitTimeout
@@ -86,6 +86,9 @@ class RetrySchedule:
         self._attempt = waits.attempt
         self._key = ""
         self._started = 0
+
+    def replayed(self, record: Record) -> None:
+        """Its attempts are over."""
 
     async def wait_until_due(self, key: str) -> None:
         """Return when the backoff after the last failure is over."""

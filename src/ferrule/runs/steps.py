@@ -36,6 +36,9 @@ _cleaning_up: contextvars.ContextVar[bool] = contextvars.ContextVar("ferrule.cle
 class Schedule(Protocol):
     """Decides when a step's function is called, and how often."""
 
+    def replayed(self, record: Record) -> None:
+        """The step has this record, so nothing is to be scheduled. No new step has started yet."""
+
     async def wait_until_due(self, key: str) -> None:
         """Return when the step with this journal key may run, or the attempt has stopped."""
 
@@ -105,6 +108,8 @@ class StepRunner:
                 name, functools.partial(fn, *args, **kwargs), handler, attempt.injected, attempt.mask.hide
             )
             place = attempt.replay.claim(identity, attempt.injected)
+            if schedule is not None and place.record is not None:
+                schedule.replayed(place.record)
         lead_time = attempt.loop.time() - max(_last_step_ended.get(0), attempt.started_at)
         step = _Step(
             attempt,

@@ -17,10 +17,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from ferrule.catalog.json_values import dotted
 from ferrule.errors import StoreError, ToolError
+from ferrule.runs import step_values
 from ferrule.runs.attempt import Attempt
 from ferrule.runs.call import Call
 from ferrule.runs.clock import Clock, wait_until_set
-from ferrule.runs.journal import digest, note_key
+from ferrule.runs.journal import Record, digest, note_key
 from ferrule.runs.leases import retrying
 from ferrule.runs.outcomes import Detach, Fault, HandOver, Pause, Stop, Wait
 from ferrule.runs.replay import let_others_run
@@ -274,6 +275,18 @@ class WaitSchedule:
         self._channel = channel
         self._adapter = adapter
         self._signal: Received | None = None
+        self._recorded: int | None = None
+
+    def replayed(self, record: Record) -> None:
+        """Keep the record's signal from a wait beside this one, which may start before this one returns."""
+        if self._channel is None or record.cut_off:
+            return
+        if record.error is None:
+            self._recorded = step_values.plain(record.value)[0]
+        else:
+            self._recorded = getattr(step_values.decode_error(record.error), "number", None)
+        if self._recorded:
+            self._waits.received[self._channel].add(self._recorded)
 
     async def wait_until_due(self, key: str) -> None:
         """Return when the time or the signal has come."""
@@ -308,8 +321,10 @@ class WaitSchedule:
         try:
             number, text = await step
         except asyncio.CancelledError:
-            if self._signal is not None:
-                self._waits.put_back(channel, self._signal.number)
+            if self._waits.attempt.stop is None and (
+                unseen := self._signal.number if self._signal else self._recorded
+            ):
+                self._waits.put_back(channel, unseen)
             raise
         except InvalidSignal as error:
             self._waits.received[channel].add(error.number)
