@@ -10,7 +10,7 @@ import pytest
 from pydantic import BaseModel
 
 from ferrule import App, Caller, Context, Declined, DefinitionError, ToolError
-from ferrule.testing import Client
+from ferrule.testing import Client, RequestError
 from tests.support.wire import ASKABLE, LEGACY, MODERN, TASKS, eventually, text
 
 YES = {"action": "accept", "content": {"confirm": True}}
@@ -157,6 +157,34 @@ def test_a_failure_while_a_no_is_handled_goes_on_from_its_records(app, done, dur
     assert done == ["pay"]
 
 
+def test_a_cancel_frees_the_key_only_if_no_step_can_have_run(app, done):
+    go = threading.Event()
+
+    def pay():
+        done.append("pay")
+        go.wait(30)
+
+    @app.tool(once_per=[], durable=True)
+    async def refund(ctx: Context) -> None:
+        await ctx.confirm("Refund?")
+        await ctx.step("pay", pay)
+
+    with Client(app) as client:
+        task = client.start("refund")
+        task.until("input_required")
+        task.cancel()
+        task = client.start("refund")
+        task.until("input_required")
+        responses = dict.fromkeys(task.get()["inputRequests"], YES)
+        client.request("tasks/update", {"taskId": task.id, "inputResponses": responses})
+        eventually(lambda: done)
+        task.cancel()
+        go.set()
+        with pytest.raises(RequestError, match="ancelled"):
+            client.call("refund", answers=[True])
+    assert done == ["pay"]
+
+
 @pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize("slots", [1, 2, 3])
 def test_a_call_that_failed_in_one_of_its_branches_goes_on_from_that_step(app, done, grouped, slots):
@@ -202,9 +230,10 @@ def test_an_outcome_is_kept_for_the_retention(app, done, durable):
         done.append(None)
         return len(done)
 
-    with Client(app, task_retention_seconds=0.5) as client:
+    with Client(app, task_retention_seconds=1) as client:
         assert client.call("report").value == 1
-        eventually(lambda: client.call("report").value == 2)
+        time.sleep(1.1)
+        assert client.call("report").value == 2
 
 
 @pytest.mark.parametrize("version", [MODERN, LEGACY])

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import threading
 import time
 from datetime import timedelta
 
@@ -11,6 +12,7 @@ from pydantic import BaseModel
 
 from ferrule import App, Caller, Context, DefinitionError, Step, ToolError
 from ferrule.testing import Client, RequestError
+from tests.support.wire import eventually
 
 DAY = 86_400
 
@@ -119,6 +121,54 @@ def test_a_timeout_or_a_wrong_value_that_is_not_caught_is_told_to_the_model(app)
     assert "signal 'b' does not fit" in reply.text
     assert "value.weight" in reply.text
     assert "s3cret" not in reply.text
+
+
+@pytest.mark.parametrize("values", [[0, 1, 2, 3], ["bad", 1, 2, 3]])
+def test_waits_for_one_name_side_by_side_each_get_a_signal_of_their_own(app, values):
+    @app.tool(durable=True)
+    async def votes(ctx: Context) -> list[int | str]:
+        first = await asyncio.gather(*(ctx.wait_for("vote", int) for _ in range(3)), return_exceptions=True)
+        await ctx.sleep(DAY)
+        return [*("bad" if isinstance(v, ValueError) else v for v in first), await ctx.wait_for("vote", int)]
+
+    with Client(app) as client:
+        task = client.start("votes")
+        for value in values:
+            client.signal("vote", value)
+        assert task.result().value == values
+
+
+@pytest.mark.parametrize("still_asked", [True, False])
+def test_an_answer_that_comes_while_a_signal_has_woken_the_task_is_kept(app, done, still_asked):
+    go = threading.Event()
+
+    def remind():
+        done.append("remind")
+        go.wait(30)
+
+    @app.tool(durable=True)
+    async def ask(ctx: Context) -> bool:
+        answer = asyncio.create_task(ctx.confirm("Go on?"))
+        await ctx.wait_for("nudge")
+        if not still_asked:
+            answer.cancel()
+        await ctx.step("remind", remind)
+        await ctx.sleep(0 if still_asked else DAY)
+        return still_asked and await answer
+
+    with Client(app) as client:
+        task = client.start("ask")
+        task.until("input_required")
+        [key] = task.get()["inputRequests"]
+        nudge = threading.Thread(target=client.signal, args=("nudge", 1))
+        nudge.start()
+        eventually(lambda: done)
+        yes = {"action": "accept", "content": {"confirm": True}}
+        client.request("tasks/update", {"taskId": task.id, "inputResponses": {key: yes}})
+        go.set()
+        nudge.join()
+        assert task.result().value is still_asked
+    assert done == ["remind"]
 
 
 @pytest.mark.parametrize("mended", ["signal", "type"])

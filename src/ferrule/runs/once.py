@@ -283,7 +283,7 @@ class OnceDriver:
     ) -> Found | None:
         store, same = held.store, load_call(task.request).keyed_arguments == key.arguments
         cause = TaskDetail.of(task).cause if task.status in FINISHED and answers is None else None
-        if task.status == "cancelled" and not await store.journal(task.id):
+        if TaskDetail.of(task).cancelled_idle and not await store.journal(task.id):
             cause = Cause(resumable=False)
         if cause is not None and _frees_key(cause, same):
             await store.update_task(task.id, self.tasks.lifecycle.forget)

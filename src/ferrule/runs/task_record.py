@@ -99,6 +99,8 @@ class TaskDetail:
     questions: QuestionLog = dataclasses.field(default_factory=QuestionLog)
     requests: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The open questions, by their key on the wire."""
+    held: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Responses that came while something else had woken it. They count if it parks on them again."""
     keys: list[str] = dataclasses.field(default_factory=list)
     """Every key that a question has had."""
     progress: Progress | None = None
@@ -107,6 +109,8 @@ class TaskDetail:
     waits: list[Wait] = dataclasses.field(default_factory=list)
     """What it was last parked for, beside answers."""
     cause: Cause | None = None
+    cancelled_idle: bool = False
+    """Whether it was cancelled while no step could be under way."""
     retries: int = 0
     history: list[list[Any]] = dataclasses.field(default_factory=list)
     """For operators. See `tasks.history`."""

@@ -21,6 +21,7 @@ Trigger = Literal[
 # What is not in this table changes nothing.
 TRANSITIONS: Mapping[tuple[Status, Trigger], Status] = {
     ("working", "progress"): "working",
+    ("working", "answer_some"): "working",
     ("working", "ask"): "input_required",
     ("working", "wait"): "waiting",
     ("working", "complete"): "completed",
@@ -59,6 +60,7 @@ class Lifecycle:
     def park(self, task: Task, now: float, suspended: Suspended, questions: QuestionLog) -> Task | None:
         """Park the task until its questions are answered, or a time or signal that it waits for comes."""
         detail = dataclasses.replace(TaskDetail.of(task), questions=copy.deepcopy(questions))
+        held, detail.held = detail.held, {}
         detail.waits, asked = suspended.waits, [question.id for question in suspended.questions]
         if suspended.waits and not asked:
             detail.questions.open, detail.requests = {}, {}
@@ -72,7 +74,8 @@ class Lifecycle:
                 suffix += f".{questions.round + 1}"
             detail.requests = detail.questions.start_round(suspended.questions, suspended.state, suffix)
             detail.keys += detail.requests
-        return self.reschedule(self._move(task, now, "ask", "Waiting for an answer.", detail), now)
+        parked = self.reschedule(self._move(task, now, "ask", "Waiting for an answer.", detail), now)
+        return (parked and held and self.answer(parked, now, held)) or parked
 
     def reschedule(self, task: Task | None, now: float) -> Task | None:
         """Tell the store when to wake a parked task. Its clock may differ from the one that waits go by."""
@@ -88,9 +91,13 @@ class Lifecycle:
 
     def answer(self, task: Task, now: float, responses: Mapping[str, Any]) -> Task | None:
         """Take responses. With the last one, the task goes back to work."""
+        detail = TaskDetail.of(task)
+        if task.status == "working":
+            new = {key: responses[key] for key in detail.requests.keys() & responses.keys()}
+            detail.held = new | detail.held
+            return self._move(task, now, "answer_some", task.message, detail) if new else None
         if task.status != "input_required" or self.is_overdue(task, now):
             return self.expire(task, now)
-        detail = TaskDetail.of(task)
         detail.questions.receive(responses)
         unanswered = detail.questions.open
         if unanswered and len(unanswered) == len(detail.requests):
@@ -131,7 +138,8 @@ class Lifecycle:
 
     def cancel(self, task: Task, now: float) -> Task | None:
         """End at the wish of a client or an operator."""
-        return self._move(task, now, "cancel", "Cancelled.", TaskDetail())
+        idle = task.status in PARKED or not task.attempts
+        return self._move(task, now, "cancel", "Cancelled.", TaskDetail(cancelled_idle=idle))
 
     def expire(self, task: Task, now: float) -> Task | None:
         """Fail the task if it has waited too long for an answer."""
