@@ -29,6 +29,8 @@ def cases(version=MODERN):
             call("search", _SEARCH, version=version),
             lambda result: json.loads(text(result)) == {"records": _FOUND},
         ),
+        "context": Case(call("price", {"amount": 40}, version=version), lambda result: text(result) == "42"),
+        "step": Case(call("pay", {"amount": 40}, version=version), lambda result: text(result) == "42"),
         "list": Case(
             request("tools/list", version=version),
             lambda result: len({tool["name"] for tool in result["tools"] if tool["inputSchema"]}) == 50,

@@ -44,6 +44,28 @@ async def search(text: str, data: Filter, limit: int = 10) -> Page:
     )
 
 
+class Rates:
+    """Stands for a pool or a client, which a server makes once."""
+
+    tax = 2
+
+
+RATES = Rates()
+
+
+async def rates() -> Rates:
+    return RATES
+
+
+async def charge(amount: int) -> int:
+    return amount + RATES.tax
+
+
+async def large(size: int) -> str:
+    """Return this much text."""
+    return "x" * size
+
+
 async def noop(token: str) -> str:
     """Return the argument."""
     return token
@@ -58,6 +80,7 @@ def _filler(number):
     return look_up
 
 
-def tools():
-    """The measured tools come last, where a linear search would show."""
-    return [*map(_filler, range(int(os.environ.get("BENCH_TOOLS", 50)) - 2)), add, search]
+def tools(*own):
+    """The measured tools come last, where a linear search would show. `own` use a framework's context."""
+    measured = [*own, add, search]
+    return [*map(_filler, range(int(os.environ.get("BENCH_TOOLS", 50)) - len(measured))), *measured]

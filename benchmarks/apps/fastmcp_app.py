@@ -1,13 +1,27 @@
 import os
 
 from fastmcp import Context, FastMCP
+from fastmcp.dependencies import Depends
 from mcp_types import InputRequiredResult
 
-from benchmarks.apps.catalogue import FEATURES, Confirm, noop, tools
+from benchmarks.apps.catalogue import FEATURES, Confirm, Rates, charge, noop, rates, tools
+
+_RATES = Depends(rates)
+
+
+async def price(amount: int, ctx: Context, known: Rates = _RATES) -> int:
+    """Add the tax."""
+    return amount + known.tax
+
+
+async def pay(amount: int, ctx: Context) -> int:
+    """Charge an amount."""
+    return await charge(amount)
+
 
 # Inlining schemas is a middleware that reworks each list.
 server = FastMCP("bench", dereference_schemas=False)
-for tool in tools():
+for tool in tools(price, pay):
     server.tool(tool)
 
 if FEATURES:

@@ -1,11 +1,25 @@
-from benchmarks.apps.catalogue import FEATURES, Confirm, noop, tools
-from ferrule import App, Context
+from typing import Annotated
+
+from benchmarks.apps.catalogue import FEATURES, Confirm, Rates, charge, large, noop, rates, tools
+from ferrule import App, Context, Depends
+
+
+async def price(amount: int, ctx: Context, known: Annotated[Rates, Depends(rates)]) -> int:
+    """Add the tax."""
+    return amount + known.tax
+
+
+async def pay(amount: int, ctx: Context) -> int:
+    """Charge an amount."""
+    return await ctx.step("charge", charge, amount)
+
 
 app = App("bench")
-for tool in tools():
+for tool in tools(price, pay):
     app.tool(tool)
 
 if FEATURES:
+    app.tool(large)
     app.tool(noop, task="optional")
 
     @app.tool

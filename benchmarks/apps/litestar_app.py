@@ -3,7 +3,7 @@
 from litestar_mcp import MCP
 from msgspec import Struct
 
-from benchmarks.apps.catalogue import tools
+from benchmarks.apps.catalogue import charge, rates, tools
 
 
 class Filter(Struct):
@@ -28,8 +28,18 @@ async def search(text: str, data: Filter, limit: int = 10) -> Page:
     return Page([Record(n, f"{text} {n}", data.max_price - n, data.tags, n % 2 == 0) for n in range(limit)])
 
 
+async def price(amount: int) -> int:
+    """Add the tax."""
+    return amount + (await rates()).tax
+
+
+async def pay(amount: int) -> int:
+    """Charge an amount."""
+    return await charge(amount)
+
+
 server = MCP("bench")
-for tool in [*tools()[:-1], search]:
+for tool in [*tools(price, pay)[:-1], search]:
     server.tool()(tool)
 
 

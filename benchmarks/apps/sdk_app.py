@@ -1,14 +1,27 @@
 from typing import Annotated
 
-from mcp.server.mcpserver import Elicit, MCPServer, Resolve
+from mcp.server.mcpserver import Context, Elicit, MCPServer, Resolve
 
-from benchmarks.apps.catalogue import FEATURES, Confirm, tools
+from benchmarks.apps.catalogue import FEATURES, Confirm, charge, large, rates, tools
+
+
+async def price(amount: int, ctx: Context) -> int:
+    """Add the tax."""
+    # A plain call is the cheapest way for the SDK to get a dependency.
+    return amount + (await rates()).tax
+
+
+async def pay(amount: int, ctx: Context) -> int:
+    """Charge an amount."""
+    return await charge(amount)
+
 
 server = MCPServer("bench", log_level="WARNING")
-for tool in tools():
+for tool in tools(price, pay):
     server.add_tool(tool)
 
 if FEATURES:
+    server.add_tool(large, structured_output=False)
 
     async def question() -> Elicit[Confirm]:
         return Elicit("Go on?", Confirm)

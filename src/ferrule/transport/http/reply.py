@@ -85,6 +85,7 @@ class Reply:
         "_sdk_streams",
         "_send",
         "_status",
+        "_unsent_head",
         "_watcher",
     )
 
@@ -108,6 +109,7 @@ class Reply:
         self._cancel_scope = anyio.CancelScope()
         self._phase: Literal["waiting", "json", "streaming", "ended"] = "waiting"
         self._sdk_head: Message | None = None
+        self._unsent_head: Message | None = None
         self._sdk_streams = False
         self._result: bytes | None = None
         self._status = 200
@@ -203,22 +205,23 @@ class Reply:
     async def _write(self, chunk: bytes, *, last: bool = False, as_json: bool = False) -> None:
         if self._phase == "ended":
             return
-        first = self._phase == "waiting"
+        if self._phase == "waiting":
+            self._phase = "json" if as_json else "streaming"
+            headers = [JSON if as_json else _EVENTS, *_UNBUFFERED, *self._own_headers()]
+            self._unsent_head = {"type": "http.response.start", "status": 200, "headers": headers}
         if last:
             self._phase = "ended"
-        elif first:
-            self._phase = "json" if as_json else "streaming"
         self._lock = self._lock or asyncio.Lock()
-        # Servers of ASGI 2.4 raise OSError once the client is gone.
-        with anyio.move_on_after(STALL_SECONDS), contextlib.suppress(OSError):
-            async with self._lock:
-                if first:
-                    headers = [JSON if as_json else _EVENTS, *_UNBUFFERED, *self._own_headers()]
-                    await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        try:
+            async with asyncio.timeout(STALL_SECONDS), self._lock:
+                # The handler that wrote first may have been cancelled before the head was out.
+                if self._unsent_head is not None:
+                    await self._send(self._unsent_head)
+                    self._unsent_head = None
                 await self._send({"type": "http.response.body", "body": chunk, "more_body": not last})
-            return
-        self._phase = "ended"
-        self._on_disconnect()
+        except OSError:  # The timeout is one, and servers of ASGI 2.4 raise one once the client is gone.
+            self._phase = "ended"
+            self._on_disconnect()
 
     async def _keep_alive(self) -> None:
         """The first keepalive fixes the form of the response, so it opens a stream if one may be needed."""

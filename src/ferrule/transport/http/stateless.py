@@ -15,6 +15,7 @@ from ferrule.protocol.lists import Lists
 from ferrule.protocol.methods import method_info
 from ferrule.settings import Settings
 from ferrule.transport.http.eras import HANDSHAKE, VERSION
+from ferrule.transport.http.exchange import Exchange
 from ferrule.transport.http.in_flight import InFlight
 from ferrule.transport.http.list_replay import ListReplay
 from ferrule.transport.http.reply import Reply
@@ -23,7 +24,7 @@ from ferrule.transport.http.sessionless import SessionlessQuestions
 
 
 class StatelessEndpoint:
-    """Hands each request to the SDK: in its faster JSON mode, unless a message may precede the result."""
+    """Hands each request to the SDK's router: directly if it can, or else through one of its transports."""
 
     def __init__(
         self,
@@ -46,6 +47,7 @@ class StatelessEndpoint:
         # `asgi_app` is only a size limit around `app`, and the body has been measured already.
         self._json, self._events = (manager.asgi_app.app for manager in self._managers)
         self._lists = ListReplay(self._json, lists)
+        self._exchange = Exchange(server)
         self._questions = questions
 
     @contextlib.asynccontextmanager
@@ -95,6 +97,8 @@ class StatelessEndpoint:
             app, state.may_emit = self._events, True
             if is_2025:
                 state.ask = functools.partial(self._questions.ask, reply, state.caller)
+        if is_request and not (method.cacheable or method.handshake or self._inspector.extended):
+            app = functools.partial(self._exchange.serve, reply, app)
         return await self._in_flight.serve(reply, app, scope, call)
 
     async def _recall_capabilities(self, state: HttpState, handshake: bool, params: dict[str, Any]) -> None:
