@@ -38,7 +38,6 @@ def command(target: str, port: int) -> None:
     with stdout_reserved():
         runtime = load_app(target).runtime()
     configure_logging(runtime.settings)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as folder:
         asyncio.run(_serve(runtime, Path(folder), port))
 
@@ -46,6 +45,8 @@ def command(target: str, port: int) -> None:
 async def _serve(runtime: "Runtime", folder: Path, port: int) -> None:
     from ferrule.console.operator.local import TokenSession
 
+    loop, stopped = asyncio.get_running_loop(), asyncio.Event()
+    signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(stopped.set))
     async with contextlib.aclosing(runtime):
         if not (await runtime.store()).durable:
             raise Failure("The app's store is in memory, so only its own process can see it.")
@@ -61,6 +62,6 @@ async def _serve(runtime: "Runtime", folder: Path, port: int) -> None:
         click.echo(f"The console of {runtime.name}. The link works once. Ctrl-C stops.", err=True)
         click.echo(session.link)
         try:
-            await asyncio.Event().wait()
+            await stopped.wait()
         finally:
             await server.close()

@@ -1,5 +1,6 @@
 """One task: what it has done, and what an operator can do with it."""
 
+import asyncio
 import json
 import time
 
@@ -38,7 +39,7 @@ async def page(visit: OperatorVisit) -> Response:
             return visit.pages.redirect(visit.url("tasks", task.id, done=form["action"]))
 
     call, detail = load_call(task.request), TaskDetail.of(task)
-    events = events_of(task, await store.journal(task.id))
+    events = await asyncio.to_thread(events_of, task, await store.journal(task.id))
     skipped = int(text) if (text := query.get("earlier", "")[:9]).isdecimal() else 0
     last = max(len(events) - skipped, 0)
     ended = task.updated_at if task.status in FINISHED else time.time()

@@ -31,13 +31,15 @@ async function refresh() {
 }
 
 async function tick() {
+  const began = performance.now();
   if (!paused && !document.hidden) offline.hidden = await refresh().then(() => true, () => false);
-  schedule();
+  // A page that is costly to make is fetched less often.
+  schedule(Math.min(10 * (performance.now() - began), 15000));
 }
 
-function schedule() {
+function schedule(delay = 0) {
   toggle.hidden = !regions().length;
-  if (!toggle.hidden) setTimeout(tick, 2000);
+  if (!toggle.hidden) setTimeout(tick, Math.max(delay, 2000));
 }
 
 toggle.addEventListener("click", () => {
