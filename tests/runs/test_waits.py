@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import random
 import threading
 import time
@@ -169,6 +170,19 @@ def test_an_answer_that_comes_while_a_signal_has_woken_the_task_is_kept(app, don
         nudge.join()
         assert task.result().value is still_asked
     assert done == ["remind"]
+
+
+def test_branches_that_nothing_awaits_park_with_no_error_in_the_log(app, caplog):
+    @app.tool(durable=True)
+    async def race(ctx: Context) -> None:
+        branches = [asyncio.create_task(ctx.sleep(DAY)), asyncio.create_task(ctx.wait_for("reply"))]
+        await asyncio.wait(branches, return_when=asyncio.FIRST_COMPLETED)
+        branches[1].cancel()
+
+    with Client(app) as client:
+        assert not client.call("race").is_error
+    gc.collect()
+    assert "never retrieved" not in caplog.text
 
 
 @pytest.mark.parametrize("mended", ["signal", "type"])

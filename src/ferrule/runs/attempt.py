@@ -203,6 +203,9 @@ class Attempt:
             # Cancelling the handler ends all its branches, each with one signal, and keeps `gather` from
             # returning the stop as a value. Only a branch that nothing awaits gets past this.
             self.interrupt(self.stop)
+            if branch := asyncio.current_task():
+                # Else asyncio logs the stop as an error that nobody retrieved.
+                branch.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
             await let_others_run()
         raise self.stop
 
