@@ -84,6 +84,7 @@ class Replay:
         self._turns: Counter[str] = Counter()
         self._taken: set[tuple[str, int]] = set()
         self._guessed: set[tuple[str, str]] = set()
+        self._first_calls: dict[tuple[Any, ...], StepIdentity] = {}
         self._failed: dict[tuple[Any, ...], Place] = {}
         self._format_1 = format_1.StepKeys() if run.format == 1 else None
         self._namesakes = Counter(record.name for record in records)
@@ -104,7 +105,14 @@ class Replay:
     def claim(self, identity: StepIdentity, injected: Container[int]) -> Place:
         """Give a step its place, with its record if it has one."""
         alike = identity_of(identity.name, identity.arguments, self._ignored)
-        turn, record = self._find(alike, identity)
+        # One object is one argument, however its attributes change from step to step.
+        first = (
+            self._first_calls.setdefault(self._same_call(identity), identity)
+            if identity.objects
+            else identity
+        )
+        identity.fingerprint = first.fingerprint
+        turn, record = self._find(alike, identity, again=first is not identity)
         self._taken.add((alike, turn))
         key = seed = step_key(alike, turn)
         if self._format_1 is not None:
@@ -112,7 +120,7 @@ class Replay:
             old_key, seed = self._format_1.next(identity.name, identity.call, injected, in_handler=in_handler)
             record = record or self._unclaimed.get(old_key)
         if record is not None:
-            key = record.key
+            key, identity.fingerprint = record.key, record.fingerprint
             self._unclaimed.pop(key, None)
             self._changed.set()
             if record.pending:
@@ -200,7 +208,7 @@ class Replay:
         if record.fingerprint:
             self._by_fingerprint.setdefault((alike, record.fingerprint), deque()).append((turn, record))
 
-    def _find(self, alike: str, identity: StepIdentity) -> tuple[int, Record | None]:
+    def _find(self, alike: str, identity: StepIdentity, *, again: bool) -> tuple[int, Record | None]:
         while (alike, self._turns[alike]) in self._taken:
             self._turns[alike] += 1
         turn = self._turns[alike]
@@ -213,7 +221,7 @@ class Replay:
             other_turn, other = same_attributes.popleft()
             if other.key in self._unclaimed:
                 return other_turn, other
-        if (alike, identity.fingerprint) in self._guessed:
+        if not again and (alike, identity.fingerprint) in self._guessed:
             raise StepMismatch(
                 f"Step {identity.name!r} is told from others of its name only by an object that cannot be "
                 "compared, and they came in another order than before. Pass the object's id as well."

@@ -7,11 +7,23 @@ import functools
 import hashlib
 import inspect
 import ipaddress
-from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import (
+    Callable,
+    Collection,
+    Container,
+    ItemsView,
+    Iterator,
+    KeysView,
+    Mapping,
+    Sequence,
+    ValuesView,
+)
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
 from pathlib import PurePath
+from types import MappingProxyType
 from typing import Any
 from uuid import UUID
 
@@ -26,7 +38,7 @@ MAX_CAPTURED_VALUES = 200
 CAPTURED = "captured "
 
 _PLAIN = (
-    *(str, bytes, int, float, complex, Decimal, Fraction, UUID, PurePath, AnyUrl, range),
+    *(str, bytes, bytearray, int, float, complex, Decimal, Fraction, UUID, PurePath, AnyUrl, range),
     *(datetime.date, datetime.time, datetime.timedelta, ipaddress.IPv4Address, ipaddress.IPv6Address),
 )
 
@@ -57,7 +69,7 @@ class StepIdentity:
         """What the step was given that cannot be compared."""
         self._injected = injected
         self._budget: float = 0
-        self._captured = functools.partial(_captured_by, call.func, handler)
+        self._captured = functools.partial(_captured_in, call, handler)
         given: list[tuple[Any, Any]] = [*enumerate(call.args), *call.keywords.items()]
         try:
             self.arguments = {str(label): self._digest(value, float("inf")) for label, value in given}
@@ -65,6 +77,9 @@ class StepIdentity:
             problem = f"an argument contains itself, or is over {MAX_DEPTH} levels deep"
             raise DefinitionError(f"step {name!r}", problem, "Pass an id in its place") from None
         self.arguments |= self._captured_digests()
+        owner = getattr(call.func, "__self__", None)
+        if inspect.ismethod(call.func) and not isinstance(owner, type) and id(owner) not in injected:
+            self.objects.append(owner)
         attributes = [found for value in self.objects if (found := _attributes(value))]
         self.fingerprint = _hash(hide(repr(attributes))) if attributes else ""
 
@@ -132,6 +147,10 @@ class StepIdentity:
             return "dependency"
         if isinstance(value, functools.partial):
             value = (value.args, value.keywords)
+        elif isinstance(value, MappingProxyType):
+            value = dict(value)
+        elif isinstance(value, deque | KeysView | ValuesView | ItemsView):
+            value = list(value)
         elif isinstance(value, BaseModel):
             # Defaults stay out, so that a deploy may add a field that has one.
             fields = type(value).model_fields
@@ -167,6 +186,23 @@ def _is(value: Any, default: Any) -> bool:
 
 def _hash(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:24]
+
+
+def _captured_in(call: functools.partial[Any], handler: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
+    """What the step's function captures, and the local functions that it is given or calls."""
+    given: list[tuple[Any, Any]] = [*enumerate(call.args), *call.keywords.items()]
+    functions = [("", call.func), *((f"{label}.", fn) for label, fn in given if inspect.isfunction(fn))]
+    seen = {id(fn) for _, fn in functions}
+    for prefix, fn in functions:
+        for name, value in _captured_by(fn, handler):
+            yield prefix + name, value
+            if inspect.isfunction(value) and id(value) not in seen and _home(value) == _home(fn):
+                seen.add(id(value))
+                functions.append((f"{prefix}{name}.", value))
+
+
+def _home(fn: Any) -> str:
+    return getattr(fn, "__qualname__", "").partition(".<locals>")[0]
 
 
 def _captured_by(fn: Any, handler: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
