@@ -48,8 +48,11 @@ def _load(browser, url, query, rows):
     return took
 
 
-def _measure(plan, url):
+def _measure(plan, url, postgres=None):
     uvloop.run(_fill(url, plan.stored))
+    if postgres:
+        # The clean-up after so many writes is done now, and not during the measurement.
+        postgres.sql("VACUUM ANALYZE; CHECKPOINT")
     command = [sys.executable, "-m", "ferrule", "console", f"{APP}:app"]
     env = {**os.environ, "MCP_STORE_URL": url, "MCP_LOG_LEVEL": "warning"}
     with (
@@ -67,8 +70,10 @@ def _measure(plan, url):
 
 def task_list(plan):
     with cluster() as postgres, servers.scratch() as folder:
-        stores = {"SQLite": f"sqlite:///{folder}/store.db", "PostgreSQL": postgres.url}
-        rows = {name: _measure(plan, url) for name, url in stores.items()}
+        rows = {
+            "SQLite": _measure(plan, f"sqlite:///{folder}/store.db"),
+            "PostgreSQL": _measure(plan, postgres.url, postgres),
+        }
     targets = [
         Target(f"The slowest view on {name}, against 200 ms", max(row) / 200, 1, False)
         for name, row in rows.items()

@@ -180,7 +180,7 @@ class Runtime:
         if self.sign_in and settings.sign_in.provider_tokens:
             self.use_provider_tokens(self.sign_in.provider_token)
         if self.sign_in and not any(own.route.path.split("/")[1] == "console" for own in definition.routes):
-            self.routes += self.console(self.sign_in.sessions).routes()
+            self.routes += self.console().routes()
         self.guard = self._make_guard() if settings.auth.active or settings.sign_in.active else None
         access.protected = self.guard is not None and self.guard.protects
 
@@ -252,10 +252,9 @@ class Runtime:
             self._serving = True
             yield
 
-    def console(self, browsers: Browsers) -> operator.Console:
-        """The operator's pages, for those whom `browsers` admits."""
-        sign_ins = self.sign_in.sign_ins if self.sign_in else None
-        return operator.Console(self.name, self.tasks, self.signals, sign_ins, browsers)
+    def console(self, browsers: Browsers | None = None) -> operator.Console:
+        """The operator's pages, for those whom `browsers` admits, or else for those who have signed in."""
+        return operator.Console(self.name, self.tasks, self.signals, self.sign_in, browsers)
 
     def use_clock(self, clock: Clock) -> None:
         """Let waits go by another clock. Call it before the runtime starts."""

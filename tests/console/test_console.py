@@ -1,8 +1,11 @@
 """The operator's console, on a server that signs people in."""
 
+import contextlib
 import html
+import json
 import logging
 import re
+import sqlite3
 
 import httpx2
 import pytest
@@ -11,10 +14,12 @@ from starlette.applications import Starlette
 from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
-from ferrule import Auth, Caller, Context
+from ferrule import App, Auth, Caller, Context
 from ferrule.console.operator import task_list
+from tests.support import format_1_app
 from tests.support.browser import launched
-from tests.support.returns_desk import make_app
+from tests.support.needs import ROOT
+from tests.support.returns_desk import Reason, make_app
 from tests.support.servers import in_thread
 from tests.support.sign_in import ADA, BOB, audit_trail
 from tests.support.wire import TASKS, eventually
@@ -262,3 +267,62 @@ def test_it_hides_no_route_of_the_author_or_of_a_parent(open_desk):
     with in_thread(lambda port: parent) as origin:
         for url in (f"{origin}/console", open_desk(app).console):
             assert httpx2.get(url, trust_env=False).text == "ours"
+
+
+def test_it_works_under_the_prefix_of_a_mounted_app(provider, sign_in, store_url):
+    def parent(port):
+        resource = f"http://127.0.0.1:{port}/desk/mcp"
+        application = Starlette()
+        App("desk", sign_in=sign_in, resource_uri=resource, store=store_url).mount(application, "/desk")
+        return application
+
+    provider.user = ADA
+    with in_thread(parent) as origin, httpx2.Client(follow_redirects=True, trust_env=False) as browser:
+        page = browser.get(f"{origin}/desk/console/workers")
+    assert (page.status_code, page.url.path) == (200, "/desk/console/workers")
+    assert 'href="/desk/console/tools"' in page.text
+
+
+def test_the_timeline_shows_what_went_wrong_and_keeps_to_its_limits(open_desk):
+    app = make_app()
+
+    @app.tool(durable=True)
+    async def unlucky(ctx: Context) -> None:
+        with contextlib.suppress(TimeoutError):
+            await ctx.wait_for("never", timeout=0.01)
+        with contextlib.suppress(ZeroDivisionError):
+            await ctx.step("divide", divmod, 1, 0)
+        await ctx.step("large", lambda: "x" * 30_000)
+        await ctx.ask(Reason, "Why?")
+
+    @app.tool(durable=True)
+    async def long(ctx: Context) -> None:
+        for number in range(210):
+            await ctx.step(f"step {number}.", str, number)
+
+    desk = open_desk(app)
+    ada = desk.signed_in(ADA)
+    [key] = desk.until(task := desk.start("unlucky"), "input_required")["inputRequests"]
+    desk.wire().result("tasks/update", {"taskId": task, "inputResponses": {key: {"action": "decline"}}})
+    desk.until(task, "completed")
+    expected = (
+        r"The time ran out.*divide.*ZeroDivisionError: integer.*10,000 more characters.*Why\?.*Declined"
+    )
+    assert re.search(expected, ada.get(f"tasks/{task}").text, re.DOTALL)
+
+    desk.until(task := desk.start("long"), "completed")
+    latest = ada.get(f"tasks/{task}")
+    assert re.findall(r"step (\d+)\.", ada.get(link(latest, "earlier")).text + latest.text) == [
+        *map(str, range(210))
+    ]
+
+
+def test_tasks_that_the_last_release_stored_have_their_pages(open_desk, store_url):
+    stored = json.loads((ROOT / "tests" / "runs" / "format_1_runs.json").read_bytes())
+    with contextlib.closing(sqlite3.connect(store_url.removeprefix("sqlite:///"))) as database:
+        database.executescript("\n".join(stored["sql"]))
+    ada = open_desk(format_1_app.make_app([])).signed_in(ADA)
+    assert set(stored["tasks"].values()) <= set(listed(ada.get("")))
+    pages = [ada.get(f"tasks/{task}").text for task in stored["tasks"].values()]
+    assert all('class="kind">Question' in page for page in pages)
+    assert any('class="kind">Step' in page for page in pages)

@@ -14,7 +14,7 @@ from ferrule.runs.signals import Signals
 from ferrule.runs.tasks.service import TaskService
 
 if TYPE_CHECKING:
-    from ferrule.sign_in.operator import SignIns
+    from ferrule.sign_in import AuthorizationServer
 
 PATH = "/console"
 SCOPE = "ferrule:operate"
@@ -35,8 +35,10 @@ class Console:
     app_name: str
     tasks: TaskService
     signals: Signals
-    sign_ins: "SignIns | None"
-    browsers: Browsers
+    sign_in: "AuthorizationServer | None"
+    """Its parts are first used by a request, since they depend on where the app is mounted."""
+    local_session: Browsers | None
+    """If given, it admits operators in place of `sign_in`."""
     app_runs: bool = True
     """False if the app's start-up hooks have not run in this process."""
     calls_tools: bool = False

@@ -25,7 +25,7 @@ async def workers(visit: OperatorVisit) -> Response:
 
 async def sign_ins(visit: OperatorVisit) -> Response:
     """List sign-ins, or revoke one user's."""
-    known, query = visit.console.sign_ins, visit.request.query_params
+    known, query = visit.sign_ins, visit.request.query_params
     revoked = None
     if known is not None and visit.request.method == "POST":
         user = (await visit.form()).get("user", "").strip()

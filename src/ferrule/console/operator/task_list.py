@@ -140,8 +140,8 @@ async def _owner_named(visit: OperatorVisit, store: Store, name: str) -> str | N
     newest = await store.list_tasks(owners=None, status=None, before=None, limit=ROWS)
     callers = [caller for task in newest if (caller := load_call(task.request).caller)]
     people = {(name, visit.tenant), *((name, caller.tenant) for caller in callers)}
-    if visit.console.sign_ins is not None:
-        people |= {(each.subject, each.tenant) for each in await visit.console.sign_ins.list(name)}
+    if visit.sign_ins is not None:
+        people |= {(each.subject, each.tenant) for each in await visit.sign_ins.list(name)}
     owners = {ANONYMOUS} if name.lower() == ANONYMOUS else set()
     for issuer in {caller.issuer for caller in callers}:
         owners |= {owner_of(Caller(subject, issuer, tenant)) for subject, tenant in people}

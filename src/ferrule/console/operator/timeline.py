@@ -11,6 +11,7 @@ from ferrule.console.operator.visit import as_text, stamp
 from ferrule.runs import step_values
 from ferrule.runs.journal import Record, note_key, read_records
 from ferrule.runs.task_record import TaskDetail
+from ferrule.runs.tasks.history import question_text
 from ferrule.store import FINISHED, PARKED, Task
 
 # The names of the steps that Ferrule itself takes.
@@ -39,7 +40,7 @@ def events_of(task: Task, journal: Mapping[str, str]) -> list[Event]:
     detail = TaskDetail.of(task)
     events = [
         *_attempts(task, detail),
-        *_questions(detail),
+        *_questions(task, detail),
         *_steps_and_waits(task, detail, journal),
         *_failed_attempts(journal),
         *_approvals(task, detail, journal),
@@ -75,7 +76,7 @@ def _attempts(task: Task, detail: TaskDetail) -> Iterator[Event]:
         yield Event("Attempt", f"Attempt {task.attempts} on a worker", since, None, "working")
 
 
-def _questions(detail: TaskDetail) -> list[Event]:
+def _questions(task: Task, detail: TaskDetail) -> list[Event]:
     asked: dict[str, Event] = {}
     for kind, at, key, text in detail.history:
         if kind == "asked":
@@ -87,6 +88,10 @@ def _questions(detail: TaskDetail) -> list[Event]:
                     event.value = as_text(rest.get("content") or "")
                 case {"action": str(action)}:
                     event.state, event.note, event.value = "cancelled", _ANSWERS.get(action, action), ""
+    # An open question may be older than the history.
+    for key in detail.requests.keys() - asked.keys():
+        message = question_text(detail.requests[key])
+        asked[key] = Event("Question", message, task.updated_at, None, "input_required", "No answer yet")
     return list(asked.values())
 
 

@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlencode, urlsplit
 
 from starlette.requests import Request
@@ -16,6 +16,9 @@ from ferrule.console.visits import Interruption, Visit
 from ferrule.runs.tasks.activity import tenant_of
 from ferrule.store import Task, Unsupported
 
+if TYPE_CHECKING:
+    from ferrule.sign_in.operator import SignIns
+
 MAX_SHOWN = 20_000
 """The characters of one value that a page shows."""
 
@@ -24,17 +27,21 @@ class OperatorVisit(Visit):
     """An operator who belongs to a tenant sees that tenant alone."""
 
     def __init__(self, request: Request, console: Console) -> None:
-        super().__init__(
-            request, console.app_name, console.browsers, console.tasks.settings.max_request_bytes
-        )
+        browsers = console.local_session or console.tasks.links.browsers()
+        super().__init__(request, console.app_name, browsers, console.tasks.settings.max_request_bytes)
         self.console = console
-        self._base = urlsplit(console.browsers.base_url).path + PATH
+        self._base = urlsplit(browsers.base_url if browsers else "").path + PATH
         self._admitted = False
 
     @property
     def tenant(self) -> str | None:
         """None for an operator of the whole server."""
         return self.person.tenant if self.person else None
+
+    @property
+    def sign_ins(self) -> "SignIns | None":
+        """None unless sign-in is set up."""
+        return self.console.sign_in.sign_ins if self.console.sign_in else None
 
     def may_see(self, task: Task) -> bool:
         """Whether the task exists for this operator."""

@@ -28,7 +28,7 @@ def parked(old: TaskDetail, new: TaskDetail) -> Iterator[tuple[str, Any, Any]]:
     """The entries for a task that parks."""
     for key, request in new.requests.items():
         if key not in old.requests:
-            yield "asked", key, _cut((request.get("params") or {}).get("message") or request["method"])
+            yield "asked", key, question_text(request)
     for what in dict.fromkeys(wait.what for wait in new.waits):
         yield "waiting", _cut(what), None
 
@@ -38,6 +38,11 @@ def answered(old: TaskDetail, responses: Mapping[str, Any]) -> Iterator[tuple[st
     for key in old.requests:
         if key in responses:
             yield "answered", key, _cut(json.dumps(responses[key], ensure_ascii=False))
+
+
+def question_text(request: Mapping[str, Any]) -> str:
+    """A question's message, or the method of a request that has none."""
+    return _cut((request.get("params") or {}).get("message") or request["method"])
 
 
 def _cut(text: object) -> str:
