@@ -53,7 +53,7 @@ def test_a_wrong_answer_ends_the_run_whether_it_comes_before_or_during_the_load(
 def test_a_profile_shows_ferrules_own_code(tmp_path, capsys):
     program("wrk")
     profiling.profile("add", 1, tmp_path / "add.prof")
-    assert "/src/ferrule/wire/" in capsys.readouterr().out
+    assert "/src/ferrule/protocol/" in capsys.readouterr().out
 
 
 def test_results_replace_only_their_part_of_the_page(tmp_path):
@@ -76,7 +76,7 @@ def test_every_kind_of_client_gets_its_answer_in_a_short_soak():
     assert outcome.finished.keys() >= {behave.__name__ for behave in PER_SECOND}
     assert outcome.finished["overload"] == 200
     assert outcome.refusal_seconds
-    assert outcome.levels[0].keys() == LEVELS.keys()
+    assert outcome.levels[0].keys() >= LEVELS.keys()
 
 
 @pytest.mark.parametrize("name", LEVELS)

@@ -165,7 +165,7 @@ async def tag(c: "Ctx", next):
 
 def helpers(a: f.Context | None, b: Alias, others: list[Context], ctx: dict):
     a.elicit  # ctx.ask(Model, message)
-    b.zzz  # It has: arguments,
+    b.zzz  # It has: approval, arguments,
     others.append(ctx.items)
 """
 
