@@ -273,7 +273,7 @@ def test_it_works_under_the_prefix_of_a_mounted_app(provider, sign_in, store_url
     def parent(port):
         resource = f"http://127.0.0.1:{port}/desk/mcp"
         application = Starlette()
-        App("desk", sign_in=sign_in, resource_uri=resource, store=store_url).mount(application, "/desk")
+        App("desk", sign_in=sign_in, resource_uri=resource, store_url=store_url).mount(application, "/desk")
         return application
 
     provider.user = ADA
