@@ -32,16 +32,14 @@ def parse():
     add("--seconds", type=int, default=Plan.seconds, help="of load in each run (default: %(default)s)")
     add("--runs", type=int, default=Plan.runs, help="to take the median of (default: %(default)s)")
     add("--stored", type=int, default=Plan.stored, help="tasks in a full store (default: %(default)s)")
-    add("--write", action="store_true", help="put the results and the chart into docs/performance.md")
+    add("--write", action="store_true", help="replace these suites' rows in docs/performance.md")
     add("--profile", choices=profiling.CASES, help="profile Ferrule in one case, and measure nothing")
     options = parser.parse_args()
     suites = set() if options.profile else set(options.only)
     if options.seconds < 1 or options.runs < 1 or options.stored < 2000:
         parser.error("--seconds and --runs take 1 or more, and --stored 2000 or more")
-    if options.write and (
-        suites != set(SUITES) or set(options.peers) != set(peers.PEERS) or options.runs < 3
-    ):
-        parser.error("--write replaces every table, so it needs every suite, every peer and 3 runs or more")
+    if options.write and (set(options.peers) != set(peers.PEERS) or options.runs < 3):
+        parser.error("--write needs every peer, and 3 runs or more")
     if len(machine.CORES) < 2:
         parser.error("needs two cores: one for the server and one for its clients")
     needs_redis = "fastmcp" in options.peers and suites & {"tasks", "idle"}
@@ -56,13 +54,9 @@ def parse():
     return options
 
 
-def method(plan):
-    versions = [f"ferrule=={version('ferrule')}", *(peers.PEERS[peer] for peer in plan.peers)]
-    return (
-        f"Measured on {datetime.date.today()} with `python -m benchmarks --seconds {plan.seconds} "
-        f"--runs {plan.runs}`.\nHardware: {machine.describe()}.\n"
-        f"Versions: {', '.join(f'`{pin}`' for pin in versions)}."
-    )
+def versions(plan):
+    pins = [f"ferrule=={version('ferrule')}", *(peers.PEERS[peer] for peer in plan.peers)]
+    return f"Hardware: {machine.describe()}.\nVersions: {', '.join(pins)}."
 
 
 def main():
@@ -77,24 +71,21 @@ def main():
     plan = Plan(options.seconds, options.runs, peers=tuple(options.peers), stored=options.stored)
     for peer in plan.peers:
         peers.install(peer)
-    tables = {}
+    busy = ", busy" if machine.is_busy() else ""
+    tables, run = {}, f"{datetime.date.today()}, {plan.runs} x {plan.seconds} s{busy}"
     for name in options.only:
         started = time.monotonic()
-        tables[name] = SUITES[name](plan)
-        print(report.section(tables[name]), end="\n\n", flush=True)
+        table = tables[name] = SUITES[name](plan)
+        print(report.section(table), end="\n\n", flush=True)
         print(f"({name} took {time.monotonic() - started:.0f} s)\n", file=sys.stderr)
+        # At once, so that a run that is cut short keeps what it has measured.
+        if options.write:
+            report.rewrite(PAGE, {name: table}, run, SUITES)
+            if name == "calls":
+                PAGE.with_name(report.CHART).write_text(report.svg(table), encoding="utf-8")
     if "calls" in tables:
         print(report.bars(tables["calls"]), end="\n\n")
-    print(report.targets(tables.values()), method(plan), sep="\n\n")
-
-    folder, results = PAGE.parent if options.write else peers.WORK, report.markdown(tables, method(plan))
-    if "calls" in tables:
-        (folder / report.CHART).write_text(report.svg(tables["calls"]), encoding="utf-8")
-    if options.write:
-        report.rewrite(PAGE, results)
-    else:
-        (folder / "results.md").write_text(results, encoding="utf-8")
-    print(f"\nWritten to {PAGE if options.write else folder / 'results.md'}")
+    print(report.figures(tables, run), versions(plan), sep="\n\n")
 
 
 if __name__ == "__main__":

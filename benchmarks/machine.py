@@ -42,6 +42,11 @@ def allow_many_sockets():
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
+def is_busy():
+    """Whether other work takes over a quarter of the machine."""
+    return psutil.cpu_percent(1) > 25
+
+
 def describe():
     model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
     memory = psutil.virtual_memory().total / 2**30

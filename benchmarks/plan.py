@@ -43,15 +43,19 @@ class Plan:
         }
 
 
-class Target(NamedTuple):
+class Figure(NamedTuple):
+    """A row of the published table. Its target is for the ratio, or else for the value."""
+
     name: str
-    ratio: float
-    bound: float
-    at_least: bool = True
+    value: float
+    against: float | None = None
+    at_least: float | None = None
+    at_most: float | None = None
 
     @property
     def met(self):
-        return self.ratio >= self.bound if self.at_least else self.ratio <= self.bound
+        judged = self.value / (self.against or 1)
+        return (self.at_least or 0) <= judged <= (self.at_most or math.inf)
 
 
 class Table(NamedTuple):
@@ -59,4 +63,9 @@ class Table(NamedTuple):
     unit: str
     columns: list[str]
     rows: dict[str, tuple[float, ...]]
-    targets: list[Target]
+    figures: list[Figure]
+
+
+def compared(name, rows, ours, theirs, column=0, **target):
+    """The figure for two rows of a table, in a list that is empty if the peer was not run."""
+    return [Figure(name, rows[ours][column], rows[theirs][column], **target)] if theirs in rows else []

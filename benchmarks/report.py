@@ -6,15 +6,20 @@ from benchmarks.plan import FERRULE
 
 MARKER = "<!-- results -->"
 CHART = "performance.svg"
+HEAD = "| Suite | Measure | Ferrule | Against | Ratio | Target | Run |\n|---|---|---:|---:|---:|---|---|"
 
 
 def number(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 1 else f"{value:.2f}"
 
 
+def _row(cells):
+    return f"| {' | '.join(cells)} |"
+
+
 def _grid(head, rows):
     lines = [head, ["---"] + ["---:"] * (len(head) - 1), *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join(map(_row, lines))
 
 
 def section(table):
@@ -22,18 +27,20 @@ def section(table):
     return f"### {table.title}\n\n{table.unit}.\n\n{_grid(['', *table.columns], rows)}"
 
 
-def targets(tables):
-    rows = [
-        [
-            t.name,
-            f"{t.ratio:.2f}",
-            f"{'≥' if t.at_least else '≤'} {t.bound:g}",
-            "met" if t.met else "**missed**",
-        ]
-        for table in tables
-        for t in table.targets
-    ]
-    return f"### Targets\n\n{_grid(['', 'Ratio', 'Target', 'Result'], rows)}" if rows else ""
+def figure_rows(suite, table, run):
+    """The suite's rows of the published table. `run` says when and how it was measured."""
+    for figure in table.figures:
+        against = ["", ""]
+        if figure.against:
+            against = [number(figure.against), f"{figure.value / figure.against:.2f}"]
+        target = f"≥ {figure.at_least:g}" if figure.at_least else figure.at_most and f"≤ {figure.at_most:g}"
+        verdict = target if figure.met else f"{target}, **missed**"
+        yield _row([f"`{suite}`", figure.name, number(figure.value), *against, verdict or "", run])
+
+
+def figures(tables, run):
+    """`tables` maps the names of suites to their results."""
+    return "\n".join([HEAD, *(row for suite in tables for row in figure_rows(suite, tables[suite], run))])
 
 
 def _panels(table):
@@ -54,7 +61,7 @@ def bars(table):
 
 
 def svg(table):
-    labels, panel, longest, row = 180, 220, 160, 28
+    labels, panel, longest, row = 170, 150, 96, 28
     width, height = labels + panel * len(table.columns), 76 + row * len(table.rows)
 
     def text(x, y, words, style=""):
@@ -79,13 +86,12 @@ def svg(table):
     return "\n".join([*parts, "</svg>\n"])
 
 
-def markdown(tables, method):
-    """`tables` maps the names of suites to their results."""
-    chart = f"![Bars of the table Calls and lists]({CHART})" if "calls" in tables else ""
-    parts = [method, chart, targets(tables.values()), *map(section, tables.values())]
-    return "\n\n".join(filter(None, parts)) + "\n"
-
-
-def rewrite(page, results):
-    before, _, after = page.read_text(encoding="utf-8").split(MARKER)
-    page.write_text(f"{before}{MARKER}\n\n{results}\n{MARKER}{after}", encoding="utf-8")
+def rewrite(page, tables, run, suites):
+    """Replace the rows of the suites in `tables`, keep the others, and put all in the order of `suites`."""
+    before, old, after = page.read_text(encoding="utf-8").split(MARKER)
+    rows = []
+    for suite in suites:
+        kept = (row for row in old.splitlines() if row.startswith(f"| `{suite}` |"))
+        rows += figure_rows(suite, tables[suite], run) if suite in tables else kept
+    table = "\n".join([HEAD, *rows])
+    page.write_text(f"{before}{MARKER}\n\n{table}\n\n{MARKER}{after}", encoding="utf-8")

@@ -1,5 +1,6 @@
 """The benchmarks and the soak still run, and can still fail. Nothing here judges a time."""
 
+import re
 import sys
 from xml.etree import ElementTree
 
@@ -10,7 +11,7 @@ if sys.platform != "linux":
 
 from benchmarks import machine, profiling, report, servers, work
 from benchmarks.load import Repeat
-from benchmarks.plan import FERRULE, Plan, Table, Target
+from benchmarks.plan import FERRULE, Figure, Plan, Table
 from benchmarks.soak.clients import PER_SECOND
 from benchmarks.soak.run import Outcome, soak
 from benchmarks.soak.verdict import problems
@@ -56,17 +57,26 @@ def test_a_profile_shows_ferrules_own_code(tmp_path, capsys):
     assert "/src/ferrule/protocol/" in capsys.readouterr().out
 
 
-def test_results_replace_only_their_part_of_the_page(tmp_path):
+def test_results_replace_only_the_rows_of_their_suite(tmp_path):
     original = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
     page = tmp_path / "page.md"
     page.write_text(original, encoding="utf-8")
-    targets = [Target("quick", 1.2, 1.15), Target("small", 1.2, 1.15, at_least=False)]
-    table = Table("Calls", "A second", ["add"], {FERRULE: (2400.4,), "A & B": (2000,)}, targets)
-    report.rewrite(page, report.markdown({"calls": table}, "Here."))
-    before, results, after = page.read_text(encoding="utf-8").split(report.MARKER)
-    assert [before, after] == original.split(report.MARKER)[::2]
-    assert "| Ferrule | 2,400 |" in results
-    assert "| quick | 1.20 | ≥ 1.15 | met |\n| small | 1.20 | ≤ 1.15 | **missed** |" in results
+    figures = [
+        Figure("quick", 2400.4, 2000, at_least=1.15),
+        Figure("small", 41, at_most=40),
+        Figure("bare", 0),
+    ]
+    table = Table("Calls", "A second", ["add"], {FERRULE: (2400.4,), "A & B": (2000,)}, figures)
+    report.rewrite(page, {"calls": table}, "today", SUITES)
+    old, new = original.splitlines(), page.read_text(encoding="utf-8").splitlines()
+    assert [line for line in new if line not in old] == [
+        "| `calls` | quick | 2,400 | 2,000 | 1.20 | ≥ 1.15 | today |",
+        "| `calls` | small | 41 |  |  | ≤ 40, **missed** | today |",
+        "| `calls` | bare | 0.00 |  |  |  | today |",
+    ]
+    assert [line for line in new if line in old] == [
+        line for line in old if not re.match(r"\| `calls` \|.*\| 20\d\d-", line)
+    ]
     assert {"A & B", "2,400"} <= set(ElementTree.fromstring(report.svg(table)).itertext())
 
 

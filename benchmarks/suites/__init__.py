@@ -1,6 +1,18 @@
 """Each suite takes a `Plan` and returns a `Table`."""
 
-from benchmarks.suites import calls, console, fleet, openapi, parked, proxy, startup, steps, streams, tasks
+from benchmarks.suites import (
+    calls,
+    console,
+    fleet,
+    large,
+    openapi,
+    parked,
+    proxy,
+    startup,
+    steps,
+    streams,
+    tasks,
+)
 
 SUITES = {
     "calls": calls.modern,
@@ -15,6 +27,7 @@ SUITES = {
     "stored": tasks.stored,
     "idle": tasks.idle,
     "steps": steps.scaling,
+    "large": large.result,
     "streams": streams.listen,
     "startup": startup.stdio,
     "api-load": openapi.loading,

@@ -5,13 +5,20 @@ import contextlib
 from benchmarks import servers, work
 from benchmarks.load import Converse, Repeat
 from benchmarks.machine import CORES
-from benchmarks.plan import FASTMCP, FERRULE, LITESTAR, SDK, SDK_JSON, Table, Target
+from benchmarks.plan import FASTMCP, FERRULE, LITESTAR, SDK, SDK_JSON, Figure, Table, compared
 from benchmarks.wire import LEGACY
 from tests.support.issuer import AUDIENCE, Issuer, bearer
 from tests.support.servers import in_thread
 
 FEATURES = {"BENCH_FEATURES": "1"}
 PER_CPU = "Requests per CPU-second"
+_NAMES = {
+    "add": "Calls of `add`",
+    "search": "Calls of `search`",
+    "context": "Calls with a `Context` and a dependency",
+    "step": "Calls with one step",
+    "list": "Lists of 50 tools",
+}
 _PEERS = {
     SDK: ("sdk", "sdk_app:default"),
     SDK_JSON: ("sdk", None),
@@ -43,21 +50,28 @@ def _compare(plan, names, cases):
     return {name: tuple(rates[name, key][0] for key in cases) for name in running}
 
 
+def _against_the_sdk(rows, cases, targets):
+    return [
+        figure
+        for n, (key, target) in enumerate(zip(cases, targets, strict=True))
+        for figure in compared(
+            f"{_NAMES[key]} per CPU-second, against the SDK", rows, FERRULE, SDK_JSON, n, at_least=target
+        )
+    ]
+
+
 def modern(plan):
     cases = work.cases()
     rows = _compare(plan, _PEERS, cases)
-    targets = [
-        Target(f"`{key}`, against the SDK in JSON mode", rows[FERRULE][n] / rows[SDK_JSON][n], bound)
-        for n, (key, bound) in enumerate(zip(cases, (1.15, 1.15, 30), strict=True))
-        if SDK_JSON in rows
-    ]
-    return Table("Calls and lists", PER_CPU, list(cases), rows, targets)
+    figures = _against_the_sdk(rows, cases, (1.6, 1.6, 1.5, 1.3, 30))
+    return Table("Calls and lists", PER_CPU, list(cases), rows, figures)
 
 
 def legacy(plan):
     cases = work.cases(LEGACY)
-    del cases["search"]
-    return Table("2025 clients", PER_CPU, list(cases), _compare(plan, [SDK_JSON, FASTMCP], cases), [])
+    rows = _compare(plan, [SDK_JSON], cases)
+    figures = _against_the_sdk(rows, cases, (1.5, 1.5, 1.3, 1.2, 30))
+    return Table("2025 clients", PER_CPU, list(cases), rows, figures)
 
 
 @contextlib.contextmanager
@@ -86,18 +100,25 @@ def scale(plan):
         # The differences are small beside the noise, so these get more rounds.
         rates = plan.in_short_turns(measures, times=3)
     base = rates["No auth, 50 tools"][0]
-    targets = [
-        Target(f"Cost of a call w{name[1:]}", base / rates[name][0], 1.1, False) for name in (token, many)
+    figures = [
+        Figure(
+            f"CPU µs of a call w{name[1:]}, against a plain one",
+            1e6 / rates[name][0],
+            1e6 / base,
+            at_most=1.1,
+        )
+        for name in (token, many)
     ]
     rows = {name: rate[:1] for name, rate in rates.items()}
-    return Table("Tokens and large catalogues", PER_CPU, ["add"], rows, targets)
+    return Table("Tokens and large catalogues", PER_CPU, ["add"], rows, figures)
 
 
 def confirmation(plan):
     with _beside(plan, [SDK_JSON, FASTMCP], FEATURES) as running:
         rows = plan.interleave({name: Converse(server, work.confirm) for name, server in running.items()})
     unit = "Round trips of two requests. Ferrule alone commits each answer to disk, so that it is used once"
-    return Table("A confirmation", unit, ["per CPU-second", "per second"], rows, [])
+    figures = compared("Confirmations per CPU-second, against the SDK", rows, FERRULE, SDK_JSON)
+    return Table("A confirmation", unit, ["per CPU-second", "per second"], rows, figures)
 
 
 def workers(plan):
@@ -105,4 +126,5 @@ def workers(plan):
     with servers.ferrule() as one, servers.ferrule(workers=2, cores=CORES[:2]) as two:
         rows = plan.interleave({"One worker": Repeat(one, add, 64), "Two workers": Repeat(two, add, 64)})
     unit = "Calls of `add`. The second worker has the second core, which wrk may use too"
-    return Table("Two workers", unit, ["per CPU-second", "per second"], rows, [])
+    figures = compared("Calls a second with two workers, against one", rows, "Two workers", "One worker", 1)
+    return Table("Two workers", unit, ["per CPU-second", "per second"], rows, figures)

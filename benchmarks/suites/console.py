@@ -12,7 +12,7 @@ import httpx2
 import uvloop
 
 from benchmarks import servers
-from benchmarks.plan import Table, Target
+from benchmarks.plan import Figure, Table
 from benchmarks.suites.parked import APP, copy_parked, park
 from benchmarks.wire import connect, expect
 from ferrule.store import store_for
@@ -74,9 +74,9 @@ def task_list(plan):
             "SQLite": _measure(plan, f"sqlite:///{folder}/store.db"),
             "PostgreSQL": _measure(plan, postgres.url, postgres),
         }
-    targets = [
-        Target(f"The slowest view on {name}, against 200 ms", max(row) / 200, 1, False)
+    figures = [
+        Figure(f"ms for the slowest view of {plan.stored:,} tasks, on {name}", max(row), at_most=200)
         for name, row in rows.items()
     ]
     unit = f"Milliseconds to fetch the page, with {plan.stored:,} tasks stored"
-    return Table("The console's task list", unit, ["first load of a process", *_VIEWS], rows, targets)
+    return Table("The console's task list", unit, ["first load of a process", *_VIEWS], rows, figures)

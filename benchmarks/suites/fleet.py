@@ -9,7 +9,7 @@ import psycopg
 import uvloop
 
 from benchmarks import machine, servers
-from benchmarks.plan import Table, Target
+from benchmarks.plan import Figure, Table
 from benchmarks.wire import TASKS, call, connect, expect
 from ferrule.store.postgres.schema import schema_name
 from tests.support.link import slow_link
@@ -92,13 +92,19 @@ def scaling(plan):
                             _measure(postgres, workers, slots, plan.seconds * plan.runs)
                         )
     one = rows[1, FEW_SLOTS][0]
-    targets = [
-        Target(
-            f"Tasks a second of {count} workers against {count} times one",
-            rows[count, FEW_SLOTS][0] / count / one,
-            0.85,
-        )
-        for count in plan.workers[1:]
+    most = plan.workers[-1]
+    figures = [
+        *(
+            Figure(
+                f"Tasks a second of {count} workers with a slot each, against {count} times one",
+                rows[count, FEW_SLOTS][0],
+                count * one,
+                at_least=0.85,
+            )
+            for count in plan.workers[1:]
+        ),
+        Figure(f"Sessions that wait for another of {most} workers' locks", rows[most, DEFAULT_SLOTS][1]),
+        Figure(f"Tasks a second of one worker with {DEFAULT_SLOTS} slots", rows[1, DEFAULT_SLOTS][0]),
     ]
     columns = [
         "tasks a second",
@@ -110,7 +116,7 @@ def scaling(plan):
     ]
     named = {f"{count} x {slots} slots": row for (count, slots), row in rows.items()}
     unit = "Tasks that report progress and record a step, with 5 ms added to each round trip and commit"
-    return Table("Workers on a distant PostgreSQL", unit, columns, named, targets)
+    return Table("Workers on a distant PostgreSQL", unit, columns, named, figures)
 
 
 async def _open(workers):

@@ -14,7 +14,7 @@ from benchmarks import peers, servers
 from benchmarks.apps.api_document import RECORD, document
 from benchmarks.load import PATIENCE_SECONDS, Repeat
 from benchmarks.machine import SERVER_CORE, cpu_seconds, on_cores
-from benchmarks.plan import FASTMCP, FERRULE, Table, Target
+from benchmarks.plan import FASTMCP, FERRULE, Table, compared
 from benchmarks.wire import call, expect, request, text
 from benchmarks.work import Case
 from tests.support.servers import in_thread
@@ -73,15 +73,26 @@ def loading(plan):
                 for name, how in frameworks.items()
             }
         )
-    targets = [
-        Target(f"{what}, {file.name}, against FastMCP", ours[n] / theirs[n], bound, False)
-        for file in files
-        if (ours := rows[f"{file.name}, {FERRULE}"]) and (theirs := rows.get(f"{file.name}, {FASTMCP}"))
-        for n, what, bound in [(0, "Time to load and list", 0.33), (2, "Memory", 1), (3, "List size", 0.2)]
+    figures = [
+        figure
+        for name in (file.name for file in files)
+        for n, what, target in [
+            (0, "CPU ms to load and list", 0.33),
+            (2, "Peak MB for", 1),
+            (3, "kB to list", 0.2),
+        ]
+        for figure in compared(
+            f"{what} `{name}`, against FastMCP",
+            rows,
+            f"{name}, {FERRULE}",
+            f"{name}, {FASTMCP}",
+            n,
+            at_most=target,
+        )
     ]
     unit = "From an OpenAPI document to the last page of `tools/list` on stdio"
     columns = ["CPU ms", "With the framework's import", "Peak MB", "List, kB"]
-    return Table("Loading an API", unit, columns, rows, targets)
+    return Table("Loading an API", unit, columns, rows, figures)
 
 
 async def _api(scope, receive, send):
@@ -110,10 +121,12 @@ def calls(plan):
             {(name, key): Repeat(server, cases[key]) for key in cases for name, server in running.items()}
         )
     rows = {name: tuple(rates[name, key][0] for key in cases) for name in running}
-    targets = [
-        Target(f"{key} through an API, against FastMCP", rows[FERRULE][n] / rows[FASTMCP][n], 3)
+    figures = [
+        figure
         for n, key in enumerate(cases)
-        if FASTMCP in rows
+        for figure in compared(
+            f"{key} calls per CPU-second, against FastMCP", rows, FERRULE, FASTMCP, n, at_least=3
+        )
     ]
     unit = "Calls per CPU-second of the MCP server. Ferrule alone makes a POST as a step"
-    return Table("Calling an API", unit, list(cases), rows, targets)
+    return Table("Calling an API", unit, list(cases), rows, figures)

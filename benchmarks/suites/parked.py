@@ -11,7 +11,7 @@ import uvloop
 
 from benchmarks import servers, work
 from benchmarks.machine import cpu_seconds
-from benchmarks.plan import Table, Target
+from benchmarks.plan import Figure, Table
 from benchmarks.wire import TASKS, call, connect, expect, text
 from ferrule.store import store_for
 from ferrule.testing.contract.base import sweep_all
@@ -154,14 +154,16 @@ def parked(plan):
         "seconds to run a tenth, due together",
         "slowest list, ms",
     ]
-    targets = [
-        Target(f"{what} on {name}, against {bound}{unit}", row[n] / bound, 1, False)
-        for name, row in rows.items()
-        for n, what, bound, unit in [
-            (0, "Idle CPU", 1, "%"),
-            (4, "A signal's wake", 250, " ms"),
-            (6, "A list", 200, " ms"),
+    figures = [
+        Figure(f"{what}, on {name}", row[n], at_most=target)
+        for n, what, target in [
+            (0, f"% of a core with {plan.stored:,} tasks asleep", 1),
+            (2, "The worker's MB then", None),
+            (4, "ms from a signal to its handler, 99th percentile", 250),
+            (5, f"Seconds to run {plan.stored // 10:,} that fall due together", None),
+            (6, "ms for the slowest list", 200),
         ]
+        for name, row in rows.items()
     ]
     unit = f"{plan.stored:,} sleeping tasks and one worker. CPU time includes the database's"
-    return Table("Parked tasks", unit, columns, rows, targets)
+    return Table("Parked tasks", unit, columns, rows, figures)

@@ -9,7 +9,7 @@ import psutil
 from benchmarks import servers, work
 from benchmarks.load import Repeat
 from benchmarks.machine import CLIENT_CORES, cpu_seconds
-from benchmarks.plan import FASTMCP, FERRULE, Table, Target
+from benchmarks.plan import FASTMCP, FERRULE, Table, compared
 
 SHARED = "FastMCP, one session for all callers"
 _CHILD = ["env", f"PYTHONPATH={servers.ROOT}", sys.executable, "-m", "benchmarks.apps.ferrule_app"]
@@ -46,11 +46,13 @@ def through(plan):
         columns = {"over HTTP": _beside(plan, f"http://127.0.0.1:{upstream.port}/mcp")}
     columns["over stdio"] = _beside(plan, _CHILD)
     rows = {name: tuple(rates[name][0] for rates in columns.values()) for name in columns["over HTTP"]}
-    targets = [
-        Target(f"A proxy {column}, against {name}", rows[FERRULE][n] / rows[name][n], 3)
-        for name in (FASTMCP, SHARED)
+    figures = [
+        figure
+        for name, label in ((FASTMCP, FASTMCP), (SHARED, "FastMCP with one shared session"))
         for n, column in enumerate(columns)
-        if name in rows
+        for figure in compared(
+            f"Calls per CPU-second {column}, against {label}", rows, FERRULE, name, n, at_least=3
+        )
     ]
     unit = "Calls of `add` per CPU-second of the proxy alone. The upstream is the same Ferrule server for all"
-    return Table("Through a proxy", unit, list(columns), rows, targets)
+    return Table("Through a proxy", unit, list(columns), rows, figures)

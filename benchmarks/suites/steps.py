@@ -4,7 +4,7 @@ import asyncio
 import functools
 import time
 
-from benchmarks.plan import Table, Target
+from benchmarks.plan import Figure, Table
 from benchmarks.wire import expect
 from ferrule import App, Context
 from ferrule.testing import Client
@@ -37,9 +37,9 @@ def scaling(plan):
             {(way, n): functools.partial(_cost, client, n, ways[way]) for way in ways for n in counts}
         )
     rows = {way: tuple(costs[way, count][0] for count in counts) for way in ways}
-    targets = [
-        Target(f"Ten times the steps, {way.lower()}", many / few, 12, False)
+    figures = [
+        Figure(f"CPU ms of {counts[1]:,} steps {way.lower()}, against {counts[0]:,}", many, few, at_most=12)
         for way, (few, many) in rows.items()
     ]
     unit = "Milliseconds of CPU time to take the steps, ask a question and replay them, in memory"
-    return Table("Steps", unit, [f"{count:,} steps" for count in counts], rows, targets)
+    return Table("Steps", unit, [f"{count:,} steps" for count in counts], rows, figures)

@@ -6,7 +6,7 @@ import time
 
 from benchmarks import servers
 from benchmarks.load import run
-from benchmarks.plan import FERRULE, SDK, Table, Target
+from benchmarks.plan import FERRULE, SDK, Figure, Table, compared
 from benchmarks.suites.calls import FEATURES
 from benchmarks.wire import Connection, call, connect, expect, request
 
@@ -58,7 +58,9 @@ def listen(plan):
     if "sdk" in plan.peers:
         measures[SDK] = fresh(lambda: servers.peer("sdk", factory="sdk_streams:default"))
     rows = plan.interleave(measures, warm=False)
-    name = "Memory of a listen stream, against the SDK"
-    targets = [Target(name, rows[FERRULE][0] / rows[SDK][0], 1.2, False)] if SDK in rows else []
+    figures = [
+        *compared("KB for a listen stream, against the SDK", rows, FERRULE, SDK, at_most=1.2),
+        Figure(f"ms for an event to reach {plan.streams:,} streams", rows[FERRULE][1], at_most=1000),
+    ]
     columns = ["KB a stream", "ms for an event to reach all"]
-    return Table("Listen streams", f"{plan.streams:,} open in one process", columns, rows, targets)
+    return Table("Listen streams", f"{plan.streams:,} open in one process", columns, rows, figures)

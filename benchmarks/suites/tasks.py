@@ -12,7 +12,7 @@ import uvloop
 from benchmarks import servers, work
 from benchmarks.load import Converse, run
 from benchmarks.machine import cpu_seconds
-from benchmarks.plan import Table, Target
+from benchmarks.plan import FERRULE, Figure, Table, compared
 from benchmarks.suites.calls import FEATURES
 from benchmarks.wire import connect, expect
 from ferrule.store import store_for
@@ -53,13 +53,20 @@ def throughput(plan):
         rows = plan.interleave(
             {name: Converse(server, work.task, CLIENTS, pid) for name, (server, pid) in running.items()}
         )
-    targets = [
-        Target(f"Tasks a second, {name} against {REDIS}", rows[name][1] / rows[REDIS][1], bound)
-        for name, bound in ((SQLITE, 3), (POSTGRES, 1.5))
-        if REDIS in rows
+    figures = [
+        figure
+        for name, target in ((SQLITE, 8), (POSTGRES, 5))
+        for figure in compared(
+            f"Tasks a second{name.removeprefix(FERRULE)}, against {REDIS}",
+            rows,
+            name,
+            REDIS,
+            1,
+            at_least=target,
+        )
     ]
     unit = "No-op tasks created, run and read over HTTP. CPU time includes the database's"
-    return Table("Tasks", unit, ["per CPU-second", "per second"], rows, targets)
+    return Table("Tasks", unit, ["per CPU-second", "per second"], rows, figures)
 
 
 def idle(plan):
@@ -80,7 +87,11 @@ def idle(plan):
             run(_one_task(server))
         shares = plan.interleave({"all": watch})["all"]
     rows = {name: shares[2 * n : 2 * n + 2] for n, name in enumerate(running)}
-    return Table("An idle task worker", "Percent of one core", ["server", "database"], rows, [])
+    figures = [
+        Figure(f"% of a core for an idle worker{name.removeprefix(FERRULE)}", sum(rows[name]))
+        for name in (SQLITE, POSTGRES)
+    ]
+    return Table("An idle task worker", "Percent of one core", ["server", "database"], rows, figures)
 
 
 @contextlib.asynccontextmanager
@@ -163,16 +174,16 @@ def stored(plan):
                 server = stack.enter_context(servers.ferrule({**FEATURES, "MCP_STORE_URL": url}))
                 measures[name, size] = _costs(server, url, size, None if name == "SQLite" else postmaster)
         costs = plan.interleave(measures)
-    targets = [
-        Target(
-            f"Cost of {what} on {name}, {plan.stored:,} tasks against {few:,}",
-            costs[name, plan.stored][n] / costs[name, few][n],
-            1.1,
-            False,
+    figures = [
+        Figure(
+            f"{what} on {name} with {plan.stored:,} tasks, against {few:,}",
+            costs[name, plan.stored][n],
+            costs[name, few][n],
+            at_most=1.1,
         )
         for name in urls
-        for n, what in enumerate(["`tasks/get`", "a claim"])
+        for n, what in enumerate(["CPU ms of `tasks/get`", f"ms to claim {_CLAIMED}"])
     ]
     rows = {f"{name}, {size:,} tasks": costs[name, size] for name, size in sorted(costs)}
     columns = ["`tasks/get`, CPU time", f"claiming {_CLAIMED}, elapsed"]
-    return Table("A full store", "Milliseconds, with half of the tasks queued", columns, rows, targets)
+    return Table("A full store", "Milliseconds, with half of the tasks queued", columns, rows, figures)
