@@ -6,6 +6,7 @@ from typing import Any
 from mcp import MCPError, Method
 from mcp.server.context import CallNext
 from mcp.server.lowlevel import Server
+from mcp_types import SERVER_INFO_META_KEY
 from pydantic import BaseModel, ConfigDict
 
 from ferrule.caller import Caller
@@ -24,8 +25,8 @@ Handler = Callable[[ClientRequest], Awaitable[dict[str, Any]]]
 Identify = Callable[[Mapping[str, Any]], Awaitable[Caller | None]]
 """Gives the caller of a request on stdio, from its `_meta`."""
 
-# The SDK's check of a `tools/call` result strips a 2025 task handle, so the handle passes it in `_meta`.
 _NAMES_A_REVISION = frozenset({"mcp-protocol-version", "mcp-session-id"})
+# The SDK's check of a `tools/call` result strips a 2025 task handle, so the handle passes it in `_meta`.
 _CREATED = "ferrule/created-task"
 
 
@@ -35,6 +36,10 @@ class _Unparsed(BaseModel):
 
 class _TaskResult(BaseModel):
     model_config = ConfigDict(extra="allow", defer_build=True)
+
+
+class _Finished(Exception):
+    """Takes a result from its handler to our middleware, past the SDK, which would only copy it."""
 
 
 def register(
@@ -47,6 +52,7 @@ def register(
 ) -> None:
     """Give the server a handler for each method in the table, and the middleware around them all."""
     sessions, tasks, access = subscriptions.sessions, subscriptions.task_methods, calls.access
+    stamp = {SERVER_INFO_META_KEY: server.server_info_stamp}
 
     def adapt(handle: Handler) -> Callable[[SdkContext, Any], Awaitable[Any]]:
         async def handler(context: SdkContext, _: Any) -> Any:
@@ -62,6 +68,10 @@ def register(
             except Exception as error:
                 # Left to the SDK, its text would reach a 2025 client.
                 raise faults.internal(context.method, error) from None
+            if handle is call_tool and not inspector.extended and _is_wire_form(result, request.modern):
+                raise _Finished(
+                    {"resultType": "complete", **result, "_meta": stamp} if request.modern else result
+                )
             return {"resultType": "complete", **result} if request.modern else result
 
         return handler
@@ -116,7 +126,11 @@ def register(
             current_caller.set(await identify(ClientRequest(ctx, sessions).meta))
         if access.catalog.loaders and (method.needs_token or method.handshake):
             await inspector.load(method, ctx.params or {})
-        result: Any = await call_next(ctx)
+        result: Any
+        try:
+            result = await call_next(ctx)
+        except _Finished as finished:
+            [result] = finished.args
         if method.handshake:
             notified = ctx.request is None or lists.settings.protocol_era == "legacy"
             result["capabilities"] = lists.capabilities(modern=False, notified=notified)
@@ -138,6 +152,16 @@ def register(
         return result
 
     server.middleware[:] = [around_requests]
+
+
+def _is_wire_form(result: dict[str, Any], modern: bool) -> bool:
+    """Whether a tool's result is one text block, with or without a value that this era can carry."""
+    match result:
+        case {"content": [{"type": "text", "text": str()} as block]} if len(block) == 2:
+            value = result.get("structuredContent")
+            fits = value is not None if modern else isinstance(value, dict)
+            return len(result) == (2 if fits else 1)
+    return False
 
 
 def _params_type(method: MethodInfo, extended: bool) -> type[BaseModel]:

@@ -1,10 +1,9 @@
 """One pass through a handler, from its top until it returns or has to stop."""
 
 import asyncio
-import contextlib
 import contextvars
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from ferrule.errors import DefinitionError
@@ -18,7 +17,7 @@ from ferrule.runs.token_mask import TokenMask
 _SETTLE_SECONDS = 1
 
 current_step: contextvars.ContextVar[tuple["Attempt", str]] = contextvars.ContextVar("ferrule.step")
-"""The attempt and idempotency key of the step that is running."""
+"""The attempt of the step that is running, and the seed of its idempotency key."""
 
 
 class Waiting(Protocol):
@@ -84,7 +83,7 @@ class Attempt:
         self._stopping_branches = 0
         self._verified = verified
         self._replay: Replay | None = None
-        self._asked: Counter[str] = Counter()
+        self._asked: defaultdict[str, int] = defaultdict(int)
         self._settling: asyncio.Task[None] | None = None
         self._interrupted = False
 
@@ -139,14 +138,14 @@ class Attempt:
                 if not step.cancelling():
                     step.cancel()
 
-    @contextlib.contextmanager
-    def fatal(self) -> Iterator[None]:
+    def fatal(self) -> "_Fatal":
         """An exception in this block ends the call, whatever the handler catches."""
-        try:
-            yield
-        except Exception as error:
-            self.halt(Fault(error))
-            raise
+        return _Fatal(self)
+
+    def release(self) -> None:
+        """The call has its result. Undo the cycles that would keep it in memory until a collection."""
+        self.injected.clear()
+        self._replay = None
 
     def stalled(self, error: StepMismatch, *, certain: bool) -> None:
         """The replay cannot go on."""
@@ -280,3 +279,17 @@ class Attempt:
             self.waits.look_again()
         if not step.cancelled() and isinstance(error := step.exception(), Stop):
             self.halt(error)
+
+
+class _Fatal:
+    """A class, since each step enters three and a generator costs four times as much."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            self._attempt.halt(Fault(error))

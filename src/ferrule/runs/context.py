@@ -25,6 +25,7 @@ from ferrule.runs.awaiting import Done, must_be_awaited, require_loop, running_l
 from ferrule.runs.call import Call, ClientInfo, Trace
 from ferrule.runs.clock import Duration, seconds_of
 from ferrule.runs.forms import form_schema, read_form
+from ferrule.runs.journal import digest
 from ferrule.runs.outcomes import Detach, Stop
 from ferrule.runs.questions import ANSWER_TYPES, YES_OR_NO
 from ferrule.runs.retries import RetrySchedule, Step
@@ -135,12 +136,12 @@ class Context(Injected):
     @property
     def idempotency_key(self) -> str:
         """Inside a step: a key that is the same if the step is cut off and runs again."""
-        attempt, key = current_step.get((None, ""))
+        attempt, seed = current_step.get((None, ""))
         if attempt is not self._attempt:
             raise DefinitionError(
                 "ctx.idempotency_key", "no step is running", "Read it inside the step's function"
             )
-        return key
+        return digest(self._attempt.run.id, seed)
 
     @overload
     def step(

@@ -99,7 +99,7 @@ class Executor:
         timeout = None if body else call.entry.timeout
         task = attempt.task = asyncio.create_task(self._handle(call, attempt, body))
         try:
-            if not (await asyncio.wait([task], timeout=timeout))[0]:
+            if not await _ends_within(task, timeout):
                 self._interrupt(attempt, task, Cancel())
                 await asyncio.wait([task], timeout=_CLEAN_UP_SECONDS)
                 late = ToolError(f"{call.name} did not finish within {timeout:g} seconds.")
@@ -114,11 +114,14 @@ class Executor:
             attempt.begin(verified=True)
             return await self.execute(call, attempt, body)
         try:
-            return await self._conclude(call, attempt, task)
+            outcome = await self._conclude(call, attempt, task)
         except Stop as stop:
             return Abandoned(stop)
         finally:
             attempt.halt(Stop("the call has ended"))
+        if isinstance(outcome, Completed) and not attempt.running:
+            attempt.release()
+        return outcome
 
     async def wind_down(self, call: Call, attempt: Attempt) -> None:
         """Before another attempt may start: let the steps under way end, and give the clean-up a moment."""
@@ -284,9 +287,10 @@ class Executor:
             try:
                 injected = await self.dependencies.resolve(handler, ctx, stack)
                 attempt.injected.update((id(value), value) for value in (ctx, *injected.values()))
-                per_call = (injected[name] for name, d in handler.dependencies.items() if d.scope == "call")
-                transactions += transactions_in(per_call)
-                attempt.transactions += transactions
+                if handler.dependencies:
+                    per_call = (injected[n] for n, d in handler.dependencies.items() if d.scope == "call")
+                    transactions += transactions_in(per_call)
+                    attempt.transactions += transactions
                 value = await self._call(call, {**arguments, **injected})
                 if attempt.stop is not None or attempt.probing is not None:
                     # The handler caught what was to stop it. Its value counts for nothing.
@@ -307,6 +311,16 @@ class Executor:
         else:
             value = await self.threads.run(functools.partial(handler.fn, **arguments))
         return await value if handler.is_async or inspect.isawaitable(value) else value
+
+
+async def _ends_within(task: asyncio.Task[Any], timeout: float | None) -> bool:
+    """Wait without cancelling the task. With no timeout, a bare future is cheaper than `asyncio.wait`."""
+    if timeout is not None:
+        return bool((await asyncio.wait([task], timeout=timeout))[0])
+    ended = task.get_loop().create_future()
+    task.add_done_callback(lambda _: None if ended.done() else ended.set_result(None))
+    await ended
+    return True
 
 
 async def _end_as_after_success(attempt: Attempt, stack: AsyncExitStack, transactions: list[Any]) -> None:

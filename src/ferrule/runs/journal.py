@@ -13,6 +13,8 @@ FORMAT = 2
 
 _STEP = "step:"
 _NOTE = "note:"
+_compact = json.JSONEncoder(separators=(",", ":")).encode
+_sorted = json.JSONEncoder(sort_keys=True).encode
 
 
 class JournalWriter(Protocol):
@@ -59,10 +61,14 @@ class Record(NamedTuple):
 
     def entry(self, *, revision: bool = False) -> dict[str, str]:
         """The journal entry. The first value under a key stays, so a later one goes in as a `revision`."""
-        defaults = self._field_defaults
-        fields = {name: part for name, part in self._asdict().items() if part is not defaults.get(name)}
-        key = fields.pop("key")
-        return {note_key(key, "revision") if revision else key: json.dumps(fields, separators=(",", ":"))}
+        fields = {
+            name: part for (name, default), part in zip(_DEFAULTS, self, strict=True) if part is not default
+        }
+        del fields["key"]
+        return {note_key(self.key, "revision") if revision else self.key: _compact(fields)}
+
+
+_DEFAULTS = [(name, Record._field_defaults.get(name)) for name in Record._fields]
 
 
 @dataclass(slots=True)
@@ -132,4 +138,4 @@ def read_pending(run: Run, order: int) -> list[Record]:
 
 def digest(*parts: Any) -> str:
     """128 bits that stand for JSON values."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(_sorted(parts).encode()).hexdigest()[:32]

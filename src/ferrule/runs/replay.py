@@ -9,7 +9,7 @@ import asyncio
 import heapq
 import itertools
 import math
-from collections import Counter, OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -68,26 +68,30 @@ class Replay:
 
     def __init__(self, run: Run, observer: Observer, *, verified: bool = False) -> None:
         """`verified` says that an attempt just before this one claimed every record."""
-        records = read_records(run.journal)
+        records = read_records(run.journal) if run.journal else []
         self.next_order = records[-1].order + 1 if records else 0
         self.abandoned = False
         self._observer = observer
         self._journal = run.journal
-        self._unreturned = OrderedDict((record.key, record) for record in records)
-        records += read_pending(run, self.next_order)
+        self._unreturned: OrderedDict[str, Record] = OrderedDict()
+        for record in records:
+            self._unreturned[record.key] = record
+        records += read_pending(run, self.next_order) if run.journal else ()
         self._ignored = {label for record in records for label in record.changed}
-        self._unclaimed = OrderedDict((record.key, record) for record in records)
+        self._unclaimed: OrderedDict[str, Record] = OrderedDict()
+        self._namesakes: defaultdict[str, int] = defaultdict(int)
         self._by_turn: dict[tuple[str, int], Record] = {}
         self._by_fingerprint: dict[tuple[str, str], deque[tuple[int, Record]]] = {}
         for record in records:
+            self._unclaimed[record.key] = record
+            self._namesakes[record.name] += 1
             self._index(record)
-        self._turns: Counter[str] = Counter()
+        self._turns: defaultdict[str, int] = defaultdict(int)
         self._taken: set[tuple[str, int]] = set()
         self._guessed: set[tuple[str, str]] = set()
         self._first_calls: dict[tuple[Any, ...], StepIdentity] = {}
         self._failed: dict[tuple[Any, ...], Place] = {}
         self._format_1 = format_1.StepKeys() if run.format == 1 else None
-        self._namesakes = Counter(record.name for record in records)
 
         self._verified = verified
         self._in_order = not verified

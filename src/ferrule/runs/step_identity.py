@@ -13,6 +13,7 @@ from collections.abc import (
     Collection,
     Container,
     ItemsView,
+    Iterable,
     Iterator,
     KeysView,
     Mapping,
@@ -23,7 +24,7 @@ from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
 from pathlib import PurePath
-from types import MappingProxyType
+from types import FunctionType, MappingProxyType
 from typing import Any
 from uuid import UUID
 
@@ -69,8 +70,10 @@ class StepIdentity:
         """What the step was given that cannot be compared."""
         self._injected = injected
         self._budget: float = 0
-        self._captured = functools.partial(_captured_in, call, handler)
         given: list[tuple[Any, Any]] = [*enumerate(call.args), *call.keywords.items()]
+        self._captured: Callable[[], Iterable[tuple[str, Any]]] = tuple
+        if not _is_global(call.func) or FunctionType in map(type, (*call.args, *call.keywords.values())):
+            self._captured = functools.partial(_captured_in, call, handler)
         try:
             self.arguments = {str(label): self._digest(value, float("inf")) for label, value in given}
         except _TooLarge:
@@ -134,13 +137,13 @@ class StepIdentity:
 
     def _describe(self, value: Any, depth: int) -> str:
         """Text that is the same for equal values in every process."""
+        if value is None or type(value) in (str, bytes, int, bool):
+            return repr(value)
         if isinstance(value, Enum):
             return f"{type(value).__name__}.{value.name}"
         if isinstance(value, float) and value.is_integer():
             # A client may write 1.0 in one round and 1 in the next.
             return repr(int(value))
-        if value is None or type(value) in (str, bytes, int, bool):
-            return repr(value)
         if isinstance(value, _PLAIN):
             return f"{type(value).__name__}({str(value)!r})"
         if id(value) in self._injected:
@@ -188,6 +191,11 @@ def _hash(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:24]
 
 
+def _is_global(fn: Any) -> bool:
+    """Whether it is an undecorated function of a module, which captures nothing."""
+    return type(fn) is FunctionType and "<locals>" not in fn.__qualname__ and not hasattr(fn, "__wrapped__")
+
+
 def _captured_in(call: functools.partial[Any], handler: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
     """What the step's function captures, and the local functions that it is given or calls."""
     given: list[tuple[Any, Any]] = [*enumerate(call.args), *call.keywords.items()]
@@ -207,10 +215,10 @@ def _home(fn: Any) -> str:
 
 def _captured_by(fn: Any, handler: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
     """The variables of this run that a lambda or local function uses, or the value that a method is of."""
-    owner = getattr(fn, "__self__", None)
-    frozen = getattr(getattr(owner, "__dataclass_params__", None), "frozen", False)
-    if isinstance(owner, (BaseModel, *_PLAIN)) or frozen:
-        yield "self", owner
+    if (owner := getattr(fn, "__self__", None)) is not None:
+        frozen = getattr(getattr(owner, "__dataclass_params__", None), "frozen", False)
+        if isinstance(owner, (BaseModel, *_PLAIN)) or frozen:
+            yield "self", owner
     fn = inspect.unwrap(fn) if inspect.isfunction(fn) else None
     if not inspect.isfunction(fn):
         return

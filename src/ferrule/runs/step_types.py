@@ -30,7 +30,11 @@ def return_type(fn: Callable[..., Any]) -> Any:
         fn = fn.func
     if inspect.isclass(fn):
         return fn
-    target = inspect.unwrap(fn if inspect.isroutine(fn) or hasattr(fn, "__wrapped__") else type(fn).__call__)
+    target = fn
+    if type(fn) is not types.FunctionType or hasattr(fn, "__wrapped__"):
+        target = inspect.unwrap(
+            fn if inspect.isroutine(fn) or hasattr(fn, "__wrapped__") else type(fn).__call__
+        )
     try:
         declared = getattr(target, "__annotations__", {}).get("return", Any)
         if isinstance(declared, type):
@@ -52,11 +56,11 @@ def return_type(fn: Callable[..., Any]) -> Any:
 
 def classes_in(declared: Any) -> Classes:
     """The classes that an annotation names, or `Unrecordable` if no instance of one could be recorded."""
-    origin, parts = typing.get_origin(declared), typing.get_args(declared)
+    origin = None if isinstance(declared, type) else typing.get_origin(declared)
     if origin is typing.Annotated:
-        return classes_in(parts[0])
+        return classes_in(typing.get_args(declared)[0])
     if origin is not None:
-        return {name: kind for part in parts for name, kind in classes_in(part).items()}
+        return {name: kind for part in typing.get_args(declared) for name, kind in classes_in(part).items()}
     if not isinstance(declared, type):
         return {}
     if not _may_be_recordable(declared):

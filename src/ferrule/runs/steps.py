@@ -19,11 +19,11 @@ from ferrule.errors import DefinitionError, ToolError
 from ferrule.runs import format_1, step_values, token_mask
 from ferrule.runs.attempt import Attempt, current_step
 from ferrule.runs.dependencies import Dependencies
-from ferrule.runs.journal import Record, digest, pending_key
+from ferrule.runs.journal import Record, pending_key
 from ferrule.runs.outcomes import Crash, Stop
 from ferrule.runs.replay import Place, Replay, let_others_run
 from ferrule.runs.step_identity import StepIdentity
-from ferrule.runs.step_types import Classes, Unrecordable, classes_in, return_type
+from ferrule.runs.step_types import Classes, classes_in, return_type
 from ferrule.runs.threads import Threads
 from ferrule.runs.transactions import is_open, transactions_in
 from ferrule.settings import Settings
@@ -102,7 +102,7 @@ class StepRunner:
                 )
             attempt.refuse_inside_step(f"step {name!r}")
             declared = return_type(fn)
-            with _recording(name):
+            with _Recording(name):
                 classes = classes_in(declared)
             identity = StepIdentity(
                 name, functools.partial(fn, *args, **kwargs), handler, attempt.injected, attempt.mask.hide
@@ -166,7 +166,7 @@ class StepRunner:
                 value = token_mask.replace(
                     value, attempt.mask.placeholder, await step.context.provider_token()
                 )
-            with attempt.fatal(), _recording(record.name):
+            with attempt.fatal(), _Recording(record.name):
                 if old:
                     return format_1.read_value(record, step.declared)
                 return step_values.decode(value, step.classes)
@@ -248,7 +248,7 @@ class StepRunner:
                 return
             # Its thread ran on, and the handler has failed without going past it. A retry needs the result.
             step.record = step.place.record = None
-        with attempt.fatal(), _recording(name):
+        with attempt.fatal(), _Recording(name):
             encoded, step.classes = step_values.encode(value)
             if size_of(encoded) > (limit := self.settings.max_result_bytes):
                 raise ToolError(f"The result of step {name!r} is over {limit} bytes (MCP_MAX_RESULT_BYTES).")
@@ -270,19 +270,20 @@ class StepRunner:
         """Call the function. Dependencies that it declares itself end before this returns."""
         identity = step.place.identity
         with self.telemetry.span(f"step {identity.name}"):
+            if (needs := _own_dependencies(identity.call)) is None:
+                return await self._call_with(step, identity.call)
             async with contextlib.AsyncExitStack() as stack:
-                call = identity.call
-                if (needs := _own_dependencies(call)) is not None:
-                    call = functools.partial(
-                        call, **await self.dependencies.resolve(needs, step.context, stack)
-                    )
-                step.in_thread = not is_async(call)
-                value = await self.threads.run(call) if step.in_thread else call()
-                step.in_thread = False
-                try:
-                    return await value if inspect.isawaitable(value) else value
-                except (SystemExit, KeyboardInterrupt) as error:
-                    raise RuntimeError(f"step {identity.name!r} raised {error!r}") from error
+                made = await self.dependencies.resolve(needs, step.context, stack)
+                return await self._call_with(step, functools.partial(identity.call, **made))
+
+    async def _call_with(self, step: _Step, call: functools.partial[Any]) -> Any:
+        step.in_thread = not is_async(call)
+        value = await self.threads.run(call) if step.in_thread else call()
+        step.in_thread = False
+        try:
+            return await value if inspect.isawaitable(value) else value
+        except (SystemExit, KeyboardInterrupt) as error:
+            raise RuntimeError(f"step {step.place.identity.name!r} raised {error!r}") from error
 
     def _cut_off(self, step: _Step) -> None:
         """The handler stopped waiting for the step, so it must not get its result on a later run either."""
@@ -337,13 +338,13 @@ def _record_of(step: _Step, **ending: Any) -> Record:
 
 def _own_dependencies(call: functools.partial[Any]) -> Handler | None:
     """The function as a handler, if the step leaves parameters for `Depends` or the context to fill."""
-    if (code := getattr(inspect.unwrap(call.func), "__code__", None)) is None:
+    undecorated = not hasattr(call.func, "__wrapped__")
+    if (code := getattr(call.func if undecorated else inspect.unwrap(call.func), "__code__", None)) is None:
         return None
     given = len(call.args) + len(call.keywords) + inspect.ismethod(call.func)
     if given >= code.co_argcount + code.co_kwonlyargcount:
         return None
     # A decorator may fill a parameter itself, so there only `Depends` counts.
-    undecorated = not hasattr(call.func, "__wrapped__")
     for parameter in inspect.signature(call).parameters.values():
         marks = (parameter.default, *getattr(parameter.annotation, "__metadata__", ()))
         unfilled = parameter.default is parameter.empty and "VAR" not in parameter.kind.name
@@ -353,7 +354,7 @@ def _own_dependencies(call: functools.partial[Any]) -> Handler | None:
 
 
 def _enter(step: _Step) -> Any:
-    return current_step.set((step.attempt, digest(step.attempt.run.id, step.place.seed)))
+    return current_step.set((step.attempt, step.place.seed))
 
 
 def _open_transactions(step: _Step, open_before: list[int]) -> list[Any]:
@@ -378,10 +379,18 @@ def _copy_tracebacks(original: BaseException | None, copy: BaseException | None)
         original, copy = original.__cause__, copy.__cause__
 
 
-@contextlib.contextmanager
-def _recording(name: str) -> Any:
-    try:
-        yield
-    except (Unrecordable, ValueError) as error:
-        fix = "Return what pydantic can write as JSON: plain values, models or dataclasses"
-        raise DefinitionError(f"step {name!r}", f"its result is refused, since {error}", fix) from error
+class _Recording:
+    """Names the step whose result cannot be recorded."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, ValueError):
+            fix = "Return what pydantic can write as JSON: plain values, models or dataclasses"
+            raise DefinitionError(
+                f"step {self._name!r}", f"its result is refused, since {error}", fix
+            ) from error

@@ -1,9 +1,9 @@
-"""A request that goes straight to the SDK's router is answered as the SDK's own transports answer it."""
+"""The short ways to the SDK's router and back give the answers of the SDK's own transports."""
 
 import copy
 import json
 import random
-from typing import Annotated
+from typing import Annotated, Any
 
 import pytest
 from mcp import MCPError
@@ -42,6 +42,10 @@ def shop():
         return Result(text, {"none": None, "small": 1e-7, "large": 10**30}, meta={"ours": None})
 
     @app.tool
+    async def same(value: Any) -> Any:
+        return value
+
+    @app.tool
     async def refuse(code: int) -> str:
         raise MCPError(code, "No", {"why": None}) if code else ToolError("No")
 
@@ -76,6 +80,7 @@ def requests():
         ("add", {"a": 1, "b": 2}),
         ("parts", {"text": "é\u2028😀"}),
         *(("refuse", {"code": code}) for code in (0, 7, -32600, -32601, -32602, -32603, -32021, -32700)),
+        *(("same", {"value": value}) for value in ODD),
         ("talk", {}),
         ("routed", {"region": "eu"}),
         ("later", {}),
@@ -140,8 +145,10 @@ def test_good_and_spoiled_requests_get_the_answers_of_the_sdks_transports(serve,
         return runner
 
     for case in cases:
-        monkeypatch.setattr(Exchange, "_runner_for", lambda *_: None)
-        expected = answer(http, url, *case)
+        with monkeypatch.context() as ordinary:
+            ordinary.setattr(Exchange, "_runner_for", lambda *_: None)
+            ordinary.setattr("ferrule.protocol.server._is_wire_form", lambda *_: False)
+            expected = answer(http, url, *case)
         monkeypatch.setattr(Exchange, "_runner_for", counted)
         assert answer(http, url, *case) == expected, case
     assert len(list(filter(None, direct))) > len(cases) / 3

@@ -37,11 +37,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ferrule.protocol.http_state import HTTP_STATE, HttpState
 from ferrule.protocol.methods import method_info
-from ferrule.transport.http.eras import HANDSHAKE, VERSION
+from ferrule.transport.http.eras import HANDSHAKE, METHOD, VERSION
 from ferrule.transport.http.reply import Reply
 from ferrule.transport.http.responses import JSON, encode, respond
 
 _TRANSPORT = TransportContext(kind="streamable-http", can_send_request=False)
+_ROUTING = [(name, name.decode()) for name in (VERSION, METHOD, b"mcp-name")]
 _MAX_CACHED_BYTES = 2048
 
 
@@ -133,7 +134,7 @@ class Exchange:
         declared = server.get_method(method)
         route = classify_inbound_request(
             request,
-            headers={name.decode("latin-1"): text.decode("latin-1") for name, text in headers.items()},
+            headers={text: headers[name].decode("latin-1") for name, text in _ROUTING if name in headers},
             name_param=declared.name_param if declared else None,
         )
         if isinstance(route, InboundLadderRejection):
