@@ -9,7 +9,7 @@ import time
 from datetime import timedelta
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, SecretStr
 
 from ferrule import App, Caller, Context, DefinitionError, Step, ToolError
 from ferrule.testing import Client, RequestError
@@ -122,6 +122,40 @@ def test_a_timeout_or_a_wrong_value_that_is_not_caught_is_told_to_the_model(app)
     assert "signal 'b' does not fit" in reply.text
     assert "value.weight" in reply.text
     assert "s3cret" not in reply.text
+
+
+class Label(BaseModel):
+    scan: bytes = b""
+    copies: int = Field(0, serialization_alias="Copies")
+    pin: SecretStr | None = None
+
+
+@pytest.mark.parametrize(
+    ("kind", "sent", "expected"),
+    [
+        (bytes, b"hi", b"hi"),
+        (Label, {"scan": b"hi"}, Label(scan=b"hi")),
+        (Label, Label(copies=2), Label(copies=2)),
+        (Label, b'\xef\xbb\xbf{"copies": 2}\r\n', Label(copies=2)),
+        (str, '{"copies": 2}', '{"copies": 2}'),
+        (str, 123456, "123456"),
+    ],
+)
+def test_a_signal_arrives_as_what_was_meant(app, kind, sent, expected):
+    @app.tool(durable=True)
+    async def tool(ctx: Context) -> str:
+        return repr(await ctx.wait_for("x", kind))
+
+    with Client(app) as client:
+        client.signal("x", sent)
+        assert client.call("tool").value == repr(expected)
+
+
+def test_a_signal_that_would_arrive_changed_is_refused(app):
+    with Client(app) as client:
+        for value, cause in [([Label(pin="1234")], "a secret"), ({"scan": b"\xff"}, "not UTF-8")]:
+            with pytest.raises(ValueError, match=cause):
+                client.signal("x", value)
 
 
 @pytest.mark.parametrize("values", [[0, 1, 2, 3], ["bad", 1, 2, 3]])

@@ -25,7 +25,7 @@ from ferrule.runs.journal import Record, digest, note_key
 from ferrule.runs.leases import retrying
 from ferrule.runs.outcomes import Detach, Fault, HandOver, Pause, Stop, Wait
 from ferrule.runs.replay import let_others_run
-from ferrule.runs.signals import Received, Signals
+from ferrule.runs.signals import Received, Signals, read_value
 from ferrule.settings import Settings
 from ferrule.store import Event
 from ferrule.store.events import EventBus
@@ -334,7 +334,7 @@ class WaitSchedule:
 
     def _read(self, number: int, text: str) -> Any:
         try:
-            return self._adapter and self._adapter.validate_json(text, by_name=True)
+            return self._adapter and read_value(self._adapter, text)
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
         problem = f"{dotted(('value', *first['loc']))}: {first['msg']}"
