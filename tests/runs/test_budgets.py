@@ -51,9 +51,9 @@ def read(client, handle, **arguments):
     return reply.content[1]["text"], reply.raw["_meta"]["ferrule/result"]["next"]
 
 
-def read_on(client, handle, rest):
+def read_on(client, rest):
     while rest:
-        part, more = read(client, handle, **rest[0])
+        part, more = read(client, **rest[0])
         rest = more + rest[1:]
         yield part
 
@@ -71,7 +71,7 @@ def test_the_first_part_is_valid_and_marked_and_the_pages_give_the_rest(app, era
         assert "structuredContent" not in reply.raw
         assert json.loads(first)["total"] == 1000
         rows = json.loads(first)["rows"]
-        rows += [row for part in read_on(client, kept["handle"], kept["next"]) for row in json.loads(part)]
+        rows += [row for part in read_on(client, kept["next"]) for row in json.loads(part)]
         assert rows == [{"id": n, "name": f"Zoë {n}"} for n in range(1000)]
 
         for path, expected in {
@@ -83,7 +83,7 @@ def test_the_first_part_is_valid_and_marked_and_the_pages_give_the_rest(app, era
         found, _ = read(client, kept["handle"], search="ZOË 777")
         assert json.loads(found) == {"/rows/777": {"id": 777, "name": "Zoë 777"}}
         first, rest = read(client, kept["handle"], search="zoë 9")
-        assert sum(len(json.loads(part)) for part in (first, *read_on(client, kept["handle"], rest))) == 111
+        assert sum(len(json.loads(part)) for part in (first, *read_on(client, rest))) == 111
         assert "no 'cols'" in client.call("read_result", {"handle": kept["handle"], "path": "/cols"}).text
 
 
@@ -94,7 +94,7 @@ def test_a_tasks_long_text_is_its_owners_alone_and_expires(app):
         kept = reply.raw["_meta"]["ferrule/result"]
         handle = {"handle": kept["handle"]}
         assert reply.content[2]["type"] == "image"
-        whole = reply.content[1]["text"] + "".join(read_on(client, kept["handle"], kept["next"]))
+        whole = reply.content[1]["text"] + "".join(read_on(client, kept["next"]))
         assert whole.splitlines() == [f"line {n} é" for n in range(2000)]
         assert list(json.loads(read(client, kept["handle"], search="LINE 1234")[0]).values()) == [
             "line 1234 é"

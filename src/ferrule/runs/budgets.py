@@ -41,7 +41,7 @@ async def within_budget(result: dict[str, Any], call: Call, tokens: int, files: 
         blocks = _blocks(notice, paging.part_of(whole, max(budget - _NOTICE_BYTES, _LEAST_BYTES))[0])
     else:
         about += f' read_result with handle "{kept.id}" pages, searches and selects from it.'
-        blocks, rest = page(whole, budget, about)
+        blocks, rest = page(kept.id, whole, budget, about)
         meta |= {"handle": kept.id, "next": rest}
     others = [block for block in result["content"] if _text_of(block) is None]
     unchanged = {key: part for key, part in result.items() if key != "structuredContent"}
@@ -49,7 +49,7 @@ async def within_budget(result: dict[str, Any], call: Call, tokens: int, files: 
 
 
 def page(
-    value: Any, budget: int, about: str, path: str = "", offset: int = 0, search: str = ""
+    handle: str, value: Any, budget: int, about: str, path: str = "", offset: int = 0, search: str = ""
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """A notice and a part, and the arguments that read what is left."""
     room = budget - len(about.encode()) - 100
@@ -60,6 +60,7 @@ def page(
             # A match that was cut can be read whole at the path that it is listed under.
             more = offset + len(part) < len(value)
             following = [{"path": path, "search": search, "offset": offset + len(part)}] if more else []
+        following = [{"handle": handle, **arguments} for arguments in following]
         ways = " and then with ".join(to_json(arguments).decode() for arguments in following)
         notice = f"{about} " + (
             f"For the rest, call read_result with {ways}." if ways else "This is the end."

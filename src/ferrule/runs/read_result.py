@@ -44,12 +44,12 @@ async def read_result(
     if search.strip():
         value = paging.matches(value, search.strip(), pointer)
         most = " or more" if len(value) == paging.MAX_MATCHES else ""
-        blocks, rest = page(value, budget, f"{len(value):,}{most} matches.", pointer, offset, search)
+        blocks, rest = page(kept.id, value, budget, f"{len(value):,}{most} matches.", pointer, offset, search)
     else:
         about = (
             f"{pointer or 'The result'} is {paging.shape_of(value, 1)[: budget // 8]}. From offset {offset}."
         )
-        blocks, rest = page(value, budget, about, pointer, offset)
+        blocks, rest = page(kept.id, value, budget, about, pointer, offset)
     return Rendered({"content": blocks, "_meta": {META_KEY: {"handle": kept.id, "next": rest}}})
 
 
