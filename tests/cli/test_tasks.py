@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from ferrule import App, Context
 from tests.support import cli_shop
 from tests.support.wire import ASKABLE, TASKS, eventually
 
@@ -49,6 +50,22 @@ def test_a_task_shows_its_steps_attempts_and_open_question(ferrule, wire):
     assert "Waiting for\n  Into the oven? [confirm]" in text
     report = json.loads(ferrule("tasks", "show", SHOP, task_id, "--json").stdout)
     assert report["steps"] == [{"name": "knead", "result": "rye"}]
+
+
+def test_the_list_says_what_a_task_waits_for_or_why_it_failed(ferrule, serve, connect):
+    app = App(cli_shop.app.name)
+
+    @app.tool(durable=True)
+    async def ship(ctx: Context) -> None:
+        await ctx.wait_for("packed", dict)
+        await ctx.step("post", lambda: 1 / 0)
+
+    wire = connect(serve(app), capabilities=TASKS)
+    task_id = wire.call("ship")["taskId"]
+    eventually(lambda: "Waiting for the signal 'packed'" in ferrule("tasks", "list", SHOP).stdout)
+    ferrule("signal", SHOP, "packed", '{"kg": 2}')
+    eventually(lambda: "post: ZeroDivisionError" in ferrule("tasks", "list", SHOP).stdout)
+    assert """'packed' -> {"kg": 2}""" in ferrule("tasks", "show", SHOP, task_id).stdout
 
 
 def test_text_from_a_task_stays_text(ferrule, wire):

@@ -18,7 +18,7 @@ def print_list(rows: list[Report]) -> None:
     print_table(
         ("ID", "TOOL", "STATUS", "CALLER", "AGE", "MESSAGE"),
         [
-            (row["id"], row["tool"], _status(row), row["caller"] or "-", _age(row["created_at"]), _state(row))
+            (row["id"], row["tool"], _status(row), row["caller"] or "-", _age(row["created_at"]), _why(row))
             for row in rows
         ],
         whole=3,
@@ -28,7 +28,7 @@ def print_list(rows: list[Report]) -> None:
 def print_change(row: Report) -> None:
     """Print one line for a task that has changed."""
     moment = datetime.fromisoformat(row["updated_at"]).astimezone()
-    cells = (f"{moment:%H:%M:%S}", row["id"], row["tool"], _status(row), _state(row))
+    cells = (f"{moment:%H:%M:%S}", row["id"], row["tool"], _status(row), _why(row))
     click.echo("  ".join(map(one_line, cells)).rstrip())
 
 
@@ -51,10 +51,7 @@ def print_task(task: Report) -> None:
     _section(
         "Failed attempts", [one_line("{at} {step}: {exception}".format(**a)) for a in task["failed_attempts"]]
     )
-    waits = [
-        one_line(wait["for"] + (f", until {wait['until']}" if wait["until"] else ""))
-        for wait in task["waits"]
-    ]
+    waits = [one_line(_wait(wait)) for wait in task["waits"]]
     _section("Waiting for", [*map(_question, task["questions"].values()), *waits])
     if failure := task["failure"]:
         _section(
@@ -96,6 +93,19 @@ def _question(request: Report) -> str:
 
 def _status(row: Report) -> str:
     return "tool error" if row["is_error"] else str(row["status"])
+
+
+def _wait(wait: Report) -> str:
+    return str(wait["for"]) + (f", until {wait['until']}" if wait["until"] else "")
+
+
+def _why(row: Report) -> str:
+    """What made the task fail, or what it waits for, or else its state."""
+    if (failure := row["failure"]) and (row["is_error"] or row["status"] == "failed"):
+        return _cut(": ".join(filter(None, (failure["step"], failure["exception"]))))
+    if row["status"] == "waiting" and row["waits"]:
+        return _cut(f"Waiting for {'; '.join(map(_wait, row['waits']))}")
+    return _state(row)
 
 
 def _state(row: Report) -> str:

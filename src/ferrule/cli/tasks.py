@@ -281,4 +281,7 @@ def _summary(task: Task) -> dict[str, Any]:
     report = describe(task, {})
     result = (report["outcome"] or {}).get("result") or {}
     keys = ("id", "tool", "caller", "status", "message", "progress", "attempts", "created_at", "updated_at")
-    return {**{key: report[key] for key in keys}, "is_error": bool(result.get("isError"))}
+    return {
+        **{key: report[key] for key in (*keys, "waits", "failure")},
+        "is_error": bool(result.get("isError")),
+    }

@@ -18,6 +18,7 @@ from ferrule.runs.questions import QuestionLog
 from ferrule.store import PARKED, Task
 
 _CREDENTIAL = re.compile(r"auth|cookie|token|key|secret|session|pass|signature|jwt|assertion|credential|oidc")
+_SIGNAL_WAIT = re.compile(r"wait for the signal ['\"]")
 _BEARER = re.compile(r"(?i:\b(bearer|basic) )|\beyJ[\w-]+\.")
 
 
@@ -190,6 +191,9 @@ def _approvals(journal: Mapping[str, str]) -> list[dict[str, Any]]:
 
 def _describe_step(record: Record) -> dict[str, Any]:
     value = json.loads(record.value)[0] if record.arguments is None else step_values.plain(record.value)
+    match value:
+        case [int(), str(sent)] if _SIGNAL_WAIT.match(record.name):
+            value = json.loads(sent)
     shown = {"name": record.name, "result": value}
     if record.cut_off:
         return {**shown, "raised": "TimeoutError"}
