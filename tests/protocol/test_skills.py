@@ -57,6 +57,11 @@ def test_a_link_out_of_the_folder_is_refused(tmp_path):
         App("desk").skills(folder)
 
 
+def test_an_ip_address_is_not_reversed_in_the_cards_name(serve):
+    card = httpx2.get(f"{serve(App('desk'))}/server-card", trust_env=False).json()
+    assert card["name"] == "127.0.0.1/desk"
+
+
 def test_the_card_is_public_and_names_only_the_server(serve):
     app = App("Refund desk", version="1.2", description="x" * 200, instructions="secret")
     url = serve(app, auth=Auth(verifiers=[Names()]), resource_uri="https://mcp.example.com/mcp")

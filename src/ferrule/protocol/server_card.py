@@ -50,7 +50,9 @@ def _card(name: str, about: Mapping[str, Any], settings: Settings, url: str) -> 
         *(MODERN_PROTOCOL_VERSIONS if settings.protocol_era != "legacy" else ()),
         *(reversed(HANDSHAKE_PROTOCOL_VERSIONS) if settings.protocol_era != "modern" else ()),
     ]
-    namespace = re.sub(r"[^a-z0-9.-]", "-", ".".join(reversed((urlsplit(url).hostname or "").split("."))))
+    labels = (urlsplit(url).hostname or "").split(".")
+    is_address = labels[-1].isdigit()
+    namespace = re.sub(r"[^a-z0-9.-]", "-", ".".join(labels if is_address else reversed(labels)))
     card = {
         "$schema": _SCHEMA,
         "name": (name if _NAME.fullmatch(name) else f"{namespace}/{re.sub(r'[^a-zA-Z0-9._-]+', '-', name)}")[
