@@ -33,7 +33,7 @@ def call():
         (lambda: {"batch": {"names": [0] * MANY}}, "values are not valid"),
         (lambda: {"custom": {"names": [0] * MANY}}, "values are not valid"),
         (lambda: {"batch": {"days": ["x"] * 900_000}}, "batch.days[0]: Input should be a valid date"),
-        (lambda: {"batch": {"evens": [1] * MANY}}, "batch.evens[0]: Value error, it is odd"),
+        (lambda: {"batch": {"evens": [1] * MANY}}, "batch.evens[0]: it is odd"),
         (lambda: {"batch": {f"{n:x}": 0 for n in range(350_000)}}, "values are not valid"),
     ],
     ids=["list", "model", "own __init__", "format", "own validator", "unknown names"],

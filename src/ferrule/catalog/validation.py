@@ -219,7 +219,7 @@ def problems(error: ValidationError, schema: Schema, root: tuple[str, ...] = ())
             valid = dict.fromkeys(name for parent in parents for name in parent.get("properties", ()))
             path, message = [*path, location[-1]], f"unknown name; valid names: {', '.join(valid) or 'none'}"
         else:
-            path, message = _follow(location, schema)[0], found["msg"]
+            path, message = _follow(location, schema)[0], found["msg"].removeprefix("Value error, ")
         lines.append(f"{dotted((*root, *path)) or 'arguments'}: {message}")
     return list(dict.fromkeys(lines))
 
