@@ -7,7 +7,7 @@ import pytest
 from mcp import Client as OfficialClient
 from pydantic import BaseModel
 
-from ferrule import App, Caller, Image, Result
+from ferrule import App, Caller, Image, Result, ToolError
 from ferrule.runs import paging
 from ferrule.testing import Client, RequestError
 from tests.support.wire import eventually
@@ -114,6 +114,21 @@ async def test_the_official_client_finds_no_schema_broken(app, serve, mode):
         assert not (await client.call_tool("report", {"count": 1000})).is_error
     assert schemas["everything"]
     assert schemas["report"] is None
+
+
+@pytest.mark.parametrize("durable", [False, True])
+def test_a_long_error_is_kept_too_and_stays_an_error(app, durable):
+    output = "".join(f"error {n}\n" for n in range(2000))
+
+    @app.tool(durable=durable)
+    def build() -> None:
+        raise ToolError(output)
+
+    with Client(app) as client:
+        reply = client.call("build")
+        assert reply.is_error
+        rest = read_on(client, reply.raw["_meta"]["ferrule/result"]["next"])
+        assert reply.content[1]["text"] + "".join(rest) == output
 
 
 def test_one_tool_can_have_a_budget_and_a_result_that_cannot_be_kept_says_so():

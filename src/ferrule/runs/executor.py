@@ -13,13 +13,14 @@ from mcp import MCPError
 from mcp_types import INTERNAL_ERROR, INVALID_PARAMS
 
 from ferrule.caller import Caller
-from ferrule.catalog import clean_text
+from ferrule.catalog import Tool, clean_text
 from ferrule.errors import ArgumentError, DefinitionError, NotFound, StoreError, ToolError
 from ferrule.runs import faults
 from ferrule.runs.access import Access, has_context
 from ferrule.runs.approvals import Approvals
 from ferrule.runs.asking import Asker
 from ferrule.runs.attempt import Attempt
+from ferrule.runs.budgets import within_budget
 from ferrule.runs.call import Call
 from ferrule.runs.context import Context, Next
 from ferrule.runs.dependencies import Dependencies
@@ -87,7 +88,7 @@ class Executor:
             cancelled = isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling()
             if cancelled or isinstance(error, GeneratorExit):
                 raise
-            return self.failure(call, error)
+            return await self._raised(call, error)
 
     async def execute(self, call: Call, attempt: Attempt, body: Next | None = None) -> Outcome:
         """Run the handler, or `body` in its place. This raises only if it is cancelled itself.
@@ -206,6 +207,17 @@ class Executor:
         self.results.check(call, value)
         return value
 
+    async def _raised(self, call: Call, error: BaseException) -> Completed | Failed:
+        """What a handler raised. Its text counts against the tool's budget, as a result does."""
+        entry, failure = call.entry, self.failure(call, error)
+        if (
+            isinstance(failure, Completed)
+            and isinstance(entry, Tool)
+            and (tokens := self.access.budget(entry))
+        ):
+            return Completed(await within_budget(failure.result, call, tokens, self.results.files))
+        return failure
+
     def _interrupt(self, attempt: Attempt, task: asyncio.Task[Any], reason: Stop) -> None:
         attempt.interrupt(reason, steps=isinstance(reason, Cancel))
         self._stopping.add(task)
@@ -227,7 +239,7 @@ class Executor:
         else:
             outcome = Detached()
         if isinstance(outcome, BaseException):
-            return with_cause(self.failure(call, outcome), attempt, outcome)
+            return with_cause(await self._raised(call, outcome), attempt, outcome)
         if isinstance(outcome, Completed):
             return with_cause(outcome, attempt, None)
         await attempt.drain()
