@@ -154,7 +154,7 @@ class Runtime:
         self.tasks = tasks = TaskService(
             settings, access, lifecycle, self.events, telemetry, self.closing, self.store, self.links
         )
-        self.routes += page_routes(self.name, tasks, approvals)
+        self.routes += page_routes(self.name, tasks, approvals, lambda: self.guard)
         self.routes.append(card_route(self.name, definition.about, settings, self.links.url))
 
         async def task_service() -> TaskService:

@@ -11,6 +11,7 @@ from ferrule.console.visits import Visit
 from ferrule.runs.approvals import MAX_COMMENT, ApprovalRequest, Approvals, is_own, may_see, name_of
 
 MAX_INBOX = 200
+MAX_SCOPES_ASKED = 10
 
 
 @dataclasses.dataclass
@@ -24,11 +25,17 @@ class ApprovalPages:
         links = self.approvals.links
         person = await visit.require_sign_in(links.path("approvals"))
         found: list[ApprovalRequest] = []
-        async with contextlib.aclosing(self.approvals.inbox(person)) as requests:
+        lacking: set[str] = set()
+        async with contextlib.aclosing(self.approvals.of_others(person)) as requests:
             async for request in requests:
                 if len(found) > MAX_INBOX:
                     break
-                found.append(request)
+                if not may_see(request, person):
+                    lacking.add(request.scope)
+                elif await self.approvals.is_open(request):
+                    found.append(request)
+        if lacking:
+            await visit.require_sign_in(links.path("approvals"), *sorted(lacking)[:MAX_SCOPES_ASKED])
         return visit.render(
             "inbox.html",
             requests=sorted(found[:MAX_INBOX], key=lambda request: request.asked_at),

@@ -12,11 +12,14 @@ from ferrule.runs.files import FileStore
 from ferrule.runs.tasks.service import TaskService
 
 if TYPE_CHECKING:
+    from ferrule.auth.guard import Guard
     from ferrule.console.visits import Visit
 
 
-def page_routes(app_name: str, tasks: TaskService, approvals: Approvals) -> list[HttpRoute]:
-    """They take no token: each page decides who may see it."""
+def page_routes(
+    app_name: str, tasks: TaskService, approvals: Approvals, guard: Callable[[], "Guard | None"]
+) -> list[HttpRoute]:
+    """They need no token: each page decides who may see it."""
     links = tasks.links
 
     def route(path: str, page: Callable[["Visit"], Awaitable[Response]], *methods: str) -> HttpRoute:
@@ -47,7 +50,7 @@ def page_routes(app_name: str, tasks: TaskService, approvals: Approvals) -> list
     async def file(visit: "Visit") -> Response:
         from ferrule.console.downloads import download
 
-        return await download(visit, FileStore(tasks.settings, tasks.store))
+        return await download(visit, FileStore(tasks.settings, tasks.store), links, guard())
 
     return [
         route("files/{file}", file, "GET"),

@@ -50,12 +50,12 @@ class Visit:
         return Pages("/".join(self.browsers.base_url.split("/")[:3]) if self.browsers else "")
 
     async def require_sign_in(self, path: str, *scopes: str) -> Caller:
-        """The signed-in person. Anyone else is sent to sign in, and then to `path`."""
+        """The signed-in person, with or without `scopes`. Others are sent to sign in, and then to `path`."""
         if self.browsers is None:
             raise self.stop(
                 404, "Sign-in is not set up", "This page needs a sign-in, and this server has none."
             )
-        self.person = await self.browsers.caller(self.request)
+        self.person = await self.browsers.caller(self.request, scopes)
         if self.person is None:
             raise Interruption(self.browsers.sign_in(path, scopes))
         return self.person

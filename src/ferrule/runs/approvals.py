@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any
 
 from ferrule import audit
-from ferrule.caller import Caller, dump_caller, load_caller
+from ferrule.caller import Caller, dump_caller, load_caller, owner_of
 from ferrule.catalog.entry import read_scopes
 from ferrule.catalog.handler import is_async
 from ferrule.errors import Declined, DefinitionError, StoreError, ToolError
@@ -80,11 +80,11 @@ def name_of(caller: Caller | None) -> str:
 def may_see(request: ApprovalRequest, person: Caller) -> bool:
     """Whether the request exists for this person: they made it, or they are an approver in its tenant."""
     same_tenant = person.tenant == (request.caller.tenant if request.caller else None)
-    return same_tenant and (request.scope in person.scopes or is_own(request, person))
+    return same_tenant and (request.scope in person.scopes or owner_of(person) == owner_of(request.caller))
 
 
 def is_own(request: ApprovalRequest, person: Caller) -> bool:
-    """Whether this person made the call, under this identity or another with their subject or address."""
+    """Whether this person may have made the call. An address proves nothing, so this only ever refuses."""
     if (caller := request.caller) is None:
         return False
     mine, theirs = (str(each.claims.get("email") or "").casefold() for each in (person, caller))
@@ -158,13 +158,13 @@ class Approvals:
         await (await self.signals.store()).take(_inbox(request.caller), request.id)
         return first
 
-    async def inbox(self, person: Caller) -> AsyncGenerator[ApprovalRequest, None]:
-        """The open requests that this person can decide."""
+    async def of_others(self, person: Caller) -> AsyncGenerator[ApprovalRequest, None]:
+        """The undecided requests of others in this person's tenant, whatever scope they need."""
         store, space, after = await self.signals.store(), _inbox(person), ""
         while page := await store.list_records(space, after, _PAGE):
             after = page[-1][0]
             for request in (_load(text) for _, text in page):
-                if may_see(request, person) and not is_own(request, person) and await self.is_open(request):
+                if not is_own(request, person):
                     yield request
 
 

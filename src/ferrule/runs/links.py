@@ -29,8 +29,8 @@ class Browsers(Protocol):
     base_url: str
     sign_out_url: str
 
-    async def caller(self, request: Request) -> Caller | None:
-        """The person whose browser sent this request."""
+    async def caller(self, request: Request, scopes: Iterable[str] = ()) -> Caller | None:
+        """The person whose browser sent this request, unless a new sign-in might add one of `scopes`."""
 
     def sign_in(self, path: str, scopes: Iterable[str] = ()) -> Response:
         """Send the browser to sign in, and then to `base_url + path`."""

@@ -26,6 +26,7 @@ logger = logging.getLogger("ferrule.sign_in")
 
 STEP_SECONDS = 600
 MAX_STATE_LENGTH = 1500
+MAX_SCOPE_LENGTH = 1000
 MAX_COOKIE_BYTES = 3900
 MAX_OPEN_SIGN_INS = 3
 
@@ -127,8 +128,14 @@ class AuthorizationFlow:
             raise OAuthError(
                 "invalid_request", f"next must be a path here, of at most {MAX_STATE_LENGTH} characters."
             )
-        scopes = [*self._offered_scopes(), *query.get("scope", "").split()]
-        return await self._to_provider(http, {"next": path}, offline=False, scopes=scopes)
+        if len(scope := query.get("scope", "")) > MAX_SCOPE_LENGTH:
+            raise OAuthError("invalid_request", f"The scope is over {MAX_SCOPE_LENGTH} characters.")
+        # Those of the session that this one replaces come too, as far as the cookie has room.
+        scopes = list(dict.fromkeys([*scope.split(), *await self._sessions.asked_scopes(http)]))
+        while len(" ".join(scopes)) > MAX_SCOPE_LENGTH:
+            scopes.pop()
+        flow = {"next": path, "scopes": scopes}
+        return await self._to_provider(http, flow, offline=False, scopes=[*self._offered_scopes(), *scopes])
 
     async def sign_out(self, http: HttpRequest) -> Response:
         """End a browser session, at the request of one of our own pages."""
@@ -197,11 +204,11 @@ class AuthorizationFlow:
             return self._denied(
                 http, flow, f"This account may not use {self._config.name}. Ask whoever runs it."
             )
-        approval = approval_without_client(claims)
+        approval = approval_without_client(claims, flow.get("scopes", ()))
         if not await self._grants.first_use(approval, query["state"], STEP_SECONDS):
             raise OAuthError("invalid_request", _START_AGAIN, 403)
         if "next" in flow:
-            return await self._sessions.open(claims, tokens, flow["next"])
+            return await self._sessions.open(approval, tokens, flow["next"])
         every = {"scopes": sorted(self._policy.scopes)} if flow.get("every") else {}
         request = Request.model_validate(flow["request"] | every)
         for scope, reason in self._policy.withheld(claims, request.scopes).items():

@@ -6,7 +6,7 @@ The provider's tokens are also locked with a key that derives from a secret whic
 
 import json
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -269,9 +269,10 @@ class GrantStore:
         return sealed[1] if sealed and sealed[0] == key else None
 
 
-def approval_without_client(claims: dict[str, Any]) -> Approval:
+def approval_without_client(claims: dict[str, Any], scopes: Iterable[str] = ()) -> Approval:
     """For a grant that no MCP client can use at the token endpoint."""
-    return Approval(request=Request(client="", client_signs=False, refreshes=False, scopes=[]), claims=claims)
+    request = Request(client="", client_signs=False, refreshes=False, scopes=list(scopes))
+    return Approval(request=request, claims=claims)
 
 
 def provider_key(secret: str) -> str:

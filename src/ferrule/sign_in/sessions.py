@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable
-from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -11,10 +10,10 @@ from ferrule import audit
 from ferrule.caller import Caller
 from ferrule.sign_in.config import ServerConfig
 from ferrule.sign_in.grants import (
+    Approval,
     Grant,
     GrantStore,
     StoredGrant,
-    approval_without_client,
     provider_key,
     unlock,
 )
@@ -49,8 +48,11 @@ class BrowserSessions:
         # Servers on the ports of one host share their cookies.
         self._cookie = f"session-{config.id[:8]}"
 
-    async def caller(self, request: Request) -> Caller | None:
-        """Who is signed in. The issuer, subject and tenant are those of the same person's MCP requests."""
+    async def caller(self, request: Request, scopes: Iterable[str] = ()) -> Caller | None:
+        """Who is signed in. The issuer, subject and tenant are those of the same person's MCP requests.
+
+        On a server that only verifies tokens, a session counts only if its issuer was asked for `scopes`.
+        """
         stored, key = await self._find(request)
         if stored and stored.grant.provider:
             unchecked = time.time() >= stored.grant.checked_at + self._config.settings.access_token_seconds
@@ -58,7 +60,14 @@ class BrowserSessions:
                 stored = await self._access.renew(stored, key)
         if not stored or self._rules.objection(stored.grant.approval.claims):
             return None
-        return self._caller(stored.grant)
+        caller = self._caller(stored.grant)
+        unasked = set(scopes).difference(caller.scopes, stored.grant.approval.request.scopes)
+        return None if unasked and not self._config.issues_tokens else caller
+
+    async def asked_scopes(self, request: Request) -> list[str]:
+        """Those that pages needed when this browser last signed in."""
+        stored = (await self._find(request))[0]
+        return stored.grant.approval.request.scopes if stored else []
 
     def sign_in(self, path: str, scopes: Iterable[str] = ()) -> Response:
         """Send the browser to sign in, and then to `base_url + path`.
@@ -79,10 +88,10 @@ class BrowserSessions:
         self.pages.set_cookie(response, self._cookie, "", 0)
         return response
 
-    async def open(self, claims: dict[str, Any], tokens: ProviderTokens, path: str) -> Response:
+    async def open(self, approval: Approval, tokens: ProviderTokens, path: str) -> Response:
         """For the sign-in flow: start a session for a user whom the provider and the rules have admitted."""
         secret, seconds = random_text(), min(SESSION_SECONDS, self._config.settings.lifetime_seconds)
-        grant = Grant(kind="browser", approval=approval_without_client(claims), ends_at=time.time() + seconds)
+        grant = Grant(kind="browser", approval=approval, ends_at=time.time() + seconds)
         await self._grants.check_room()
         await self._grants.put(
             digest(secret), self._grants.with_provider_tokens(grant, tokens, provider_key(secret))

@@ -25,7 +25,7 @@ class TokenSessions:
         self.base_url = str(server.url.copy_with(path="/")).rstrip("/")
         self.sign_out_url = self.base_url
 
-    async def caller(self, request: Request) -> Caller | None:
+    async def caller(self, request: Request, scopes: Iterable[str] = ()) -> Caller | None:
         """The caller whose token is in the cookie."""
         token = request.cookies.get("session")
         return await self._server.verify(token) if token else None

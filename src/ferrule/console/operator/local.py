@@ -48,7 +48,7 @@ class TokenSession:
         self._port.write_text(server.origin.rpartition(":")[2])
         return server
 
-    async def caller(self, request: Request) -> Caller | None:
+    async def caller(self, request: Request, scopes: Iterable[str] = ()) -> Caller | None:
         """The operator, if this is the browser that used the token."""
         return OPERATOR if _holds(self._secret, Pages(self.base_url).cookie(request, self._cookie)) else None
 
