@@ -1,4 +1,4 @@
-"""`ferrule sign-ins`, and the audit trail."""
+"""`ferrule sign-ins`, sign-ins under `ferrule reseal`, and the audit trail."""
 
 import json
 import logging
@@ -14,8 +14,8 @@ from tests.support.wire import ASKABLE, TASKS, eventually
 
 
 @pytest.fixture
-def sign_ins(provider, store_url, tmp_path):
-    """Runs the command in a process of its own."""
+def ferrule(provider, store_url, tmp_path):
+    """Runs a command in a process of its own."""
     (tmp_path / "server.py").write_text("from ferrule import App\napp = App('refund-desk')\n")
     environment = os.environ | {
         "MCP_STORE_URL": store_url,
@@ -25,11 +25,36 @@ def sign_ins(provider, store_url, tmp_path):
         "SIGN_IN_ALLOW": "@example.com",
     }
 
-    def run(action, *words):
-        command = [sys.executable, "-m", "ferrule", "sign-ins", action, "server.py", *words]
-        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    def run(*words, **variables):
+        command = [sys.executable, "-m", "ferrule", *words]
+        return subprocess.run(
+            command, cwd=tmp_path, env=environment | variables, capture_output=True, text=True
+        )
 
     return run
+
+
+@pytest.fixture
+def sign_ins(ferrule):
+    return lambda action, *words: ferrule("sign-ins", action, "server.py", *words)
+
+
+def test_a_sign_in_and_its_clients_secret_outlast_the_key_that_sealed_them(start, ferrule):
+    old, new = "o" * 32, "n" * 32
+    before, keys = start(server={"secret_keys": old}), {"MCP_SECRET_KEYS": f"{new},{old}"}
+    secret = before.register(token_endpoint_auth_method="client_secret_post").json()["client_secret"]
+    tokens = before.redeem(before.code(), client_secret=secret).json()
+    mistaken = ferrule("reseal", "server.py", RESOURCE_URI="https://other.example/mcp", **keys)
+    assert "1 sign-ins were not sealed again" in mistaken.stderr
+    done = ferrule("reseal", "server.py", "--json", **keys)
+    assert (json.loads(done.stdout)["sign_ins"], done.stderr) == (1, "")
+
+    after = start(server={"secret_keys": new})
+    after.client_id = before.client_id
+    assert after.caller(tokens)["subject"] == "ada"
+    assert after.refresh(tokens, client_secret="wrong").status_code == 401
+    assert after.refresh(tokens, client_secret=secret).status_code == 200
+    assert after.redeem(after.code(), client_secret=secret).status_code == 200
 
 
 def test_revoking_ends_a_users_tokens_codes_streams_and_tasks_on_every_replica(app, start, sign_ins):

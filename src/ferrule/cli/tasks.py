@@ -214,7 +214,7 @@ async def _page(
     )
 
 
-def on_store(target: str, work: Callable[["Runtime"], Awaitable[T]]) -> T:
+def on_store(target: str, work: Callable[["Runtime"], Awaitable[T]], *, signs_in: bool = False) -> T:
     """The runtime is never started, so neither a worker nor a start-up hook runs."""
     from ferrule.settings import Auth, SignIn
 
@@ -222,7 +222,8 @@ def on_store(target: str, work: Callable[["Runtime"], Awaitable[T]]) -> T:
         app = load_app(target)
 
     async def run() -> T:
-        async with contextlib.aclosing(app.runtime(auth=Auth(), sign_in=SignIn())) as runtime:
+        runtime = app.runtime() if signs_in else app.runtime(auth=Auth(), sign_in=SignIn())
+        async with contextlib.aclosing(runtime):
             if not (await runtime.store()).durable:
                 raise Failure("The app's store is in memory, so only its own process can see it.")
             return await work(runtime)

@@ -1,6 +1,7 @@
 """Who a client is: what its metadata document says, or what it registered."""
 
 import dataclasses
+import json
 import logging
 import math
 import time
@@ -26,6 +27,7 @@ logger = logging.getLogger("ferrule.sign_in")
 
 MAX_NAME_LENGTH = 80
 MAX_CLIENT_ID_LENGTH = 3000
+KEPT = "sign-in:clients"
 GRANT_TYPES = ("authorization_code", "refresh_token")
 
 
@@ -49,7 +51,7 @@ def has_document(client_id: str) -> bool:
 
 
 class ClientRegistry:
-    """A registration is sealed into the client's id. Nothing is stored, so a flood fills nothing."""
+    """A registration is sealed into the client's id. It takes no room, so a flood fills nothing."""
 
     def __init__(self, config: ServerConfig) -> None:
         self._config = config
@@ -61,6 +63,8 @@ class ClientRegistry:
         if has_document(client_id):
             return await self._from_document(client_id)
         sealed = await self._config.unseal("client", client_id)
+        if sealed is None and (kept := await (await self._config.store()).get(KEPT, self._key(client_id))):
+            sealed = json.loads(kept)
         if sealed is None or not self._config.settings.dynamic_registration:
             raise OAuthError(
                 "invalid_client",
@@ -68,6 +72,14 @@ class ClientRegistry:
                 401,
             )
         return Client(client_id, *sealed)
+
+    async def keep(self, client_id: str) -> None:
+        """Store a registration, so that the client's id outlasts the key that sealed it."""
+        if (sealed := await self._config.unseal("client", client_id)) is not None:
+            await (await self._config.store()).add(KEPT, self._key(client_id), json.dumps(sealed), None)
+
+    def _key(self, client_id: str) -> str:
+        return digest(f"{self._config.id} {client_id}")
 
     async def _from_document(self, url: str) -> Client:
         if not self._config.settings.client_documents:

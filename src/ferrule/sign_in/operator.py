@@ -1,4 +1,4 @@
-"""What an operator can do with sign-ins, from any process: list them, and revoke a user's."""
+"""What an operator can do with sign-ins, from any process: list them, revoke a user's, and reseal them."""
 
 import asyncio
 import dataclasses
@@ -10,6 +10,7 @@ from ferrule.caller import Caller, owner_of
 from ferrule.runs.task_record import load_call
 from ferrule.runs.tasks.service import TaskService
 from ferrule.sign_in import redirects
+from ferrule.sign_in.clients import ClientRegistry
 from ferrule.sign_in.config import ServerConfig
 from ferrule.sign_in.grants import Grant, GrantStore
 from ferrule.sign_in.policy import AccessRules
@@ -95,6 +96,14 @@ class SignIns:
                             "revoked", caller, tool=task.tool, task=task.id[:8], by=by.subject if by else None
                         )
         return Revoked(len(ended), cancelled)
+
+    async def reseal(self) -> int:
+        """Seal each sign-in under the first key, and keep its client's registration. Return how many."""
+        clients, count = ClientRegistry(self._config), 0
+        async for stored in self._grants.all():
+            await clients.keep(stored.grant.client_id)
+            count += await self._grants.update(stored.key) is not None
+        return count
 
     async def _unfinished(self, owners: set[str] | None) -> AsyncIterator[Task]:
         store = await self._tasks.store()

@@ -11,7 +11,7 @@ from typing import Any
 from mcp.server.request_state import AESGCMRequestStateCodec, InvalidRequestState
 
 from ferrule.errors import StoreError
-from ferrule.store.base import Rewrite, Store
+from ferrule.store.base import Store
 from ferrule.store.model import MAX_SIGNALS, Change, Claim, Lease, Signal, Task, Unreadable
 from ferrule.store.wrappers import ForwardingStore
 
@@ -41,11 +41,8 @@ class SealedStore(ForwardingStore):
         other = self.inner.for_thread()
         return other and SealedStore(other, self._keys)
 
-    async def reseal(self, inside: Rewrite | None = None) -> Counter[str]:
-        """Seal every value under the first key. Count those `sealed`, `current` already, and `unreadable`.
-
-        `inside` may replace a value while it is open, for one that holds a seal of its own.
-        """
+    async def reseal(self) -> Counter[str]:
+        """Seal every value under the first key. Count those `sealed`, `current` already, and `unreadable`."""
         counts: Counter[str] = Counter()
         newest = SealedStore(self.inner, self._keys[:1])
 
@@ -55,14 +52,13 @@ class SealedStore(ForwardingStore):
             except Unreadable:
                 counts["unreadable"] += 1
                 return None
-            replaced = inside(holder, text) if inside else None
-            if replaced is None and stored.startswith(_SEALED) and not stored.startswith(_CLEAR):
+            if stored.startswith(_SEALED) and not stored.startswith(_CLEAR):
                 with contextlib.suppress(Unreadable):
                     newest._open(holder, stored)
                     counts["current"] += 1
                     return None
             counts["sealed"] += 1
-            return self._seal(holder, text if replaced is None else replaced)
+            return self._seal(holder, text)
 
         await self.inner.rewrite_values(reseal)
         return counts
