@@ -169,3 +169,34 @@ def test_the_pages_of_any_value_hold_every_leaf_once(seed):
         assert paging.Rest(path, offset) not in more
         seen, rest = seen + leaves(part), rest + more
     assert sorted(seen) == sorted(leaves(whole))
+
+
+@pytest.fixture
+def echo():
+    """`echo(text)` has a tool return that text, and gives a function that reads the kept result."""
+    app = App("echo", max_result_tokens=300)
+
+    @app.tool
+    def say(text: str):
+        return text
+
+    with Client(app) as client:
+
+        def kept(text):
+            handle = client.call("say", {"text": text}).raw["_meta"]["ferrule/result"]["handle"]
+            return lambda **arguments: client.call("read_result", {"handle": handle, **arguments})
+
+        yield kept
+
+
+@pytest.mark.parametrize("item", ["12345678901234567890.12", "1e400", '{"a": 1, "a": 2}'])
+def test_json_text_that_parsing_would_change_is_kept_as_it_was(echo, item):
+    assert echo(f'[{item}, "{"x" * 2000}"]')().content[1]["text"].startswith(f"[{item}, ")
+
+
+def test_a_selection_invents_no_fields(echo):
+    read = echo('[{"id": 1.50, "a,b": 7}, ' + '{"id": 2, "city": "Ulm"}, ' * 99 + "{}]")
+    assert read(path="/0:2/id, city").content[1]["text"] == '[{"id":1.5},{"id":2,"city":"Ulm"}]'
+    assert read(path="/0:2/a,b").content[1]["text"] == "[7,null]"
+    assert "no 'town'" in read(path="/id,town").text
+    assert "only one list" in read(path="/id,city/id,city").text

@@ -116,7 +116,9 @@ class Approvals:
         store, text = await self.signals.store(), _dump(request)
         left = max(request.expires_at - self.signals.clock.now(), 1)
         await store.add(_SPACE, request.id, text, left + self.signals.settings.task_retention_seconds)
-        await store.add(_inbox(request.caller), request.id, text, left)
+        # The inbox reads a page of requests at once, and does not show their arguments.
+        listed = _dump(dataclasses.replace(request, arguments={}))
+        await store.add(_inbox(request.caller), request.id, listed, left)
 
     async def announce(self, request: ApprovalRequest) -> None:
         """Call the hooks. The inbox has the request, so one that fails is only logged."""
@@ -159,7 +161,7 @@ class Approvals:
         return first
 
     async def of_others(self, person: Caller) -> AsyncGenerator[ApprovalRequest, None]:
-        """The undecided requests of others in this person's tenant, whatever scope they need."""
+        """The undecided requests of others in this person's tenant, for any scope, with no arguments."""
         store, space, after = await self.signals.store(), _inbox(person), ""
         while page := await store.list_records(space, after, _PAGE):
             after = page[-1][0]

@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import json
+from decimal import Decimal
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -90,9 +92,27 @@ def _one_value(text: str, data: Any) -> Any:
         with contextlib.suppress(ValueError):
             parsed = from_json(text, allow_inf_nan=False)
     if data is None:
-        return parsed
+        return parsed if parsed is text or _parses_without_loss(text) else text
     return (
         data
         if not text or data in (text, parsed) or data == {"result": parsed}
         else {"text": text, "data": data}
     )
+
+
+def _parses_without_loss(text: str) -> bool:
+    """False for JSON that repeats a key, or has a number with more digits than a float holds."""
+
+    def check_number(number: str) -> None:
+        if (shortest := repr(float(number))) != number and Decimal(shortest) != Decimal(number):
+            raise ValueError
+
+    def check_keys(pairs: list[tuple[str, Any]]) -> None:
+        if len(dict(pairs)) != len(pairs):
+            raise ValueError
+
+    try:
+        json.loads(text, parse_float=check_number, object_pairs_hook=check_keys)
+    except (ValueError, ArithmeticError):
+        return False
+    return True

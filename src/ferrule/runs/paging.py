@@ -87,9 +87,15 @@ def select(value: Any, path: str) -> tuple[Any, str]:
         steps = [step.replace("~1", "/").replace("~0", "~") for step in path.split("/")[1:]]
     else:
         steps = [step.strip(" '\"") for step in re.findall(r"[^./\[\]]+", path.strip().removeprefix("$"))]
-    pointer = ""
+    pointer, picked = "", False
     for step in steps:
-        value, pointer = _step(value, step, pointer), _child(pointer, step)
+        if "," in step and not any(step in row for row in _rows(value)):
+            if picked:
+                raise ToolError("A path can have only one list of fields.")
+            value, picked = _fields(value, step, pointer), True
+        else:
+            value = _step(value, step, pointer)
+        pointer = _child(pointer, step)
     return value, pointer
 
 
@@ -126,8 +132,6 @@ def _step(value: Any, step: str, pointer: str) -> Any:
     if isinstance(value, dict):
         if step in value:
             return value[step]
-        if "," in step:
-            return {name: value.get(name) for name in map(str.strip, step.split(",")[:50])}
     elif isinstance(value, list):
         if step == "*":
             return value
@@ -136,12 +140,29 @@ def _step(value: Any, step: str, pointer: str) -> Any:
         if _INDEX.fullmatch(step):
             if -len(value) <= int(step) < len(value):
                 return value[int(step)]
-        elif any(isinstance(item, dict) and (step in item or "," in step) for item in value):
-            has = (isinstance(item, dict) and (step in item or "," in step) for item in value)
-            return [
-                _step(item, step, pointer) if found else None for item, found in zip(value, has, strict=True)
-            ]
-    raise ToolError(
+        elif any(step in row for row in _rows(value)):
+            return [item.get(step) if isinstance(item, dict) else None for item in value]
+    raise _missing(value, step, pointer)
+
+
+def _fields(value: Any, step: str, pointer: str) -> Any:
+    """An object, or each in a list, with only the named fields. It is never larger than the value."""
+    names = {name.strip() for name in step.split(",")} - {""}
+    if unknown := names - {key for row in _rows(value) for key in row}:
+        raise _missing(value, min(unknown), pointer)
+
+    def picked(item: Any) -> Any:
+        return {key: part for key, part in item.items() if key in names} if isinstance(item, dict) else None
+
+    return [picked(item) for item in value] if isinstance(value, list) else picked(value)
+
+
+def _rows(value: Any) -> Iterator[dict[str, Any]]:
+    return (item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict))
+
+
+def _missing(value: Any, step: str, pointer: str) -> ToolError:
+    return ToolError(
         f"There is no {step[:100]!r} in {pointer[:200] or 'the result'}, which is {shape_of(value, 2)[:500]}."
     )
 
