@@ -131,6 +131,15 @@ def test_a_long_error_is_kept_too_and_stays_an_error(app, durable):
         assert reply.content[1]["text"] + "".join(rest) == output
 
 
+def test_a_notice_with_many_ways_to_read_on_fits_a_small_budget():
+    app, long = App("deep", max_result_tokens=200), "x" * 9000
+    app.tool(lambda: {"a": [{"b": [{"c": long}] * 3, "z": long}] * 3, "t": long}, name="deep")
+    with Client(app) as client:
+        reply = client.call("deep")
+    assert len(reply.raw["_meta"]["ferrule/result"]["next"]) == 5
+    assert len(reply.text.encode()) <= 200 * 3 + 1
+
+
 def test_one_tool_can_have_a_budget_and_a_result_that_cannot_be_kept_says_so():
     app = App("one")
     app.tool(lambda: Result("A summary", list(range(5000))), name="numbers", max_result_tokens=TOKENS)

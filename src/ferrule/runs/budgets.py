@@ -42,7 +42,7 @@ async def within_budget(result: dict[str, Any], call: Call, tokens: int, files: 
         notice = f"{about} The work was done, but only this part can be shown. Reference: {reference}."
         blocks = _blocks(notice, paging.part_of(whole, max(budget - _NOTICE_BYTES, _LEAST_BYTES))[0])
     else:
-        about += f' read_result with handle "{kept.id}" pages, searches and selects from it.'
+        about += " read_result pages, searches and selects from it."
         blocks, rest = page(kept.id, whole, budget, about)
         meta |= {"handle": kept.id, "next": rest}
     others = [block for block in result["content"] if _text_of(block) is None]
@@ -62,14 +62,15 @@ def page(
             # A match that was cut can be read whole at the path that it is listed under.
             more = offset + len(part) < len(value)
             following = [{"path": path, "search": search, "offset": offset + len(part)}] if more else []
-        following = [{"handle": handle, **arguments} for arguments in following]
-        ways = " and then with ".join(to_json(arguments).decode() for arguments in following)
+        complete = [{"handle": handle, **arguments} for arguments in following]
+        # The notice has the handle once, or it would fill a small budget.
+        ways = " and then with ".join(to_json(each).decode() for each in complete[:1] + following[1:])
         notice = f"{about} " + (
             f"For the rest, call read_result with {ways}." if ways else "This is the end."
         )
         excess = len(notice.encode()) + paging.size_of(part) - budget
         if excess <= 0 or room <= _LEAST_BYTES:
-            return _blocks(notice, part), following
+            return _blocks(notice, part), complete
         room -= excess
 
 
