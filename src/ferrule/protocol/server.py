@@ -68,11 +68,14 @@ def register(
             except Exception as error:
                 # Left to the SDK, its text would reach a 2025 client.
                 raise faults.internal(context.method, error) from None
-            if handle is call_tool and not inspector.extended and _is_wire_form(result, request.modern):
-                raise _Finished(
-                    {"resultType": "complete", **result, "_meta": stamp} if request.modern else result
-                )
-            return {"resultType": "complete", **result} if request.modern else result
+            finished = not inspector.extended and _is_wire_form(context.method, result, request.modern)
+            if request.modern:
+                result = {"resultType": "complete", **result}
+                if finished:
+                    result["_meta"] = {**result.get("_meta", {}), **stamp}
+            if finished:
+                raise _Finished(result)
+            return result
 
         return handler
 
@@ -154,8 +157,13 @@ def register(
     server.middleware[:] = [around_requests]
 
 
-def _is_wire_form(result: dict[str, Any], modern: bool) -> bool:
-    """Whether a tool's result is one text block, with or without a value that this era can carry."""
+def _is_wire_form(method: str, result: dict[str, Any], modern: bool) -> bool:
+    """Whether the SDK would change nothing: a 2026 task, or a tool's one text block and its value."""
+    target = METHODS[method].target
+    if modern and (target == "task" or result.get("resultType") == "task"):
+        return True
+    if target != "tool":
+        return False
     match result:
         case {"content": [{"type": "text", "text": str()} as block]} if len(block) == 2:
             value = result.get("structuredContent")

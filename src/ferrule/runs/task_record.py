@@ -20,6 +20,7 @@ from ferrule.store import PARKED, Task
 _CREDENTIAL = re.compile(r"auth|cookie|token|key|secret|session|pass|signature|jwt|assertion|credential|oidc")
 _SIGNAL_WAIT = re.compile(r"wait for the signal ['\"]")
 _BEARER = re.compile(r"(?i:\b(bearer|basic) )|\beyJ[\w-]+\.")
+_compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +63,7 @@ def dump_call(call: Call, run: Run, origin: Mapping[str, str], keyed_arguments: 
         "origin": origin,
         "keyed_arguments": keyed_arguments,
     }
-    return json.dumps(stored, separators=(",", ":"))
+    return _compact(stored)
 
 
 def load_call(text: str) -> StoredCall:
@@ -119,6 +120,8 @@ class TaskDetail:
     @classmethod
     def of(cls, task: Task) -> "TaskDetail":
         """Read `Task.detail`."""
+        if task.detail == "{}":
+            return cls()
         stored = json.loads(task.detail)
         questions, progress = QuestionLog(**stored.pop("dialogue", {})), stored.pop("progress", None)
         waits, cause = [Wait(*wait) for wait in stored.pop("waits", ())], stored.pop("cause", None)
@@ -132,10 +135,10 @@ class TaskDetail:
 
     def dump(self) -> str:
         """The text for `Task.detail`."""
-        stored = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        stored = {name: getattr(self, name) for name in self.__dataclass_fields__}
         stored["dialogue"] = stored.pop("questions").round and dataclasses.asdict(self.questions)
         stored["progress"] = self.progress and self.progress._asdict()
-        return json.dumps({name: part for name, part in stored.items() if part}, separators=(",", ":"))
+        return _compact({name: part for name, part in stored.items() if part})
 
 
 def timestamp(seconds: float) -> str:

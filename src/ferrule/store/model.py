@@ -1,7 +1,7 @@
 """The values that pass through the store's interface, and the refusals that it raises."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ferrule.errors import StoreError
@@ -61,8 +61,13 @@ def as_created(task: Task, now: float) -> Task:
 def as_updated(old: Task, new: Task, now: float) -> Task:
     """The task as `update_task` stores it, before any waking."""
     parked = new.status in PARKED
-    return replace(
-        old,
+    return Task(
+        old.id,
+        old.owner,
+        old.tool,
+        old.request,
+        created_at=old.created_at,
+        attempts=old.attempts,
         status=new.status,
         message=new.message,
         detail=new.detail,

@@ -196,6 +196,8 @@ class SealedStore(ForwardingStore):
     def _seal_task(self, task: Task, stored_request: str) -> Task:
         message = task.message and self._seal(task.id, task.message)
         detail = self._seal(task.id, task.detail)
+        if stored_request is task.request and message is task.message and detail is task.detail:
+            return task
         return dataclasses.replace(task, request=stored_request, message=message, detail=detail)
 
     def _open_task(self, task: Task) -> Task:

@@ -12,7 +12,7 @@ from pydantic import Field
 from ferrule import App, Context, Result, ToolError
 from ferrule.transport.http.exchange import Exchange
 from tests.support.http import request
-from tests.support.wire import LEGACY, MODERN, TASKS, envelope, messages
+from tests.support.wire import LEGACY, MODERN, TASKS, envelope, eventually, messages
 
 UPDATES = {"progressToken": "p", "io.modelcontextprotocol/logLevel": "debug"}
 ODD = [None, True, 0, -1, 1.5, 10**30, "", "add", "é\u2028😀", [], [1], {}, {"a": None}]
@@ -132,6 +132,28 @@ def answer(http, url, headers, body):
     return response.status_code, kept, list(messages(response))
 
 
+def the_long_way(monkeypatch):
+    monkeypatch.setattr(Exchange, "_runner_for", lambda *_: None)
+    monkeypatch.setattr("ferrule.protocol.server._is_wire_form", lambda *_: False)
+
+
+def test_a_task_looks_the_same_either_way(serve, connect, monkeypatch):
+    wire = connect(serve(shop()), capabilities=TASKS)
+
+    def start():
+        return wire.result("tools/call", {"name": "later", "_meta": {"ferrule/idempotencyKey": "k"}})
+
+    task = {"taskId": start()["taskId"]}
+    eventually(lambda: wire.result("tasks/get", task)["status"] == "completed")
+
+    def answers():
+        return start(), wire.result("tasks/get", task), wire.result("tasks/cancel", task)
+
+    short = answers()
+    the_long_way(monkeypatch)
+    assert answers() == short
+
+
 @pytest.mark.parametrize("seed", [None, 1, 2])
 def test_good_and_spoiled_requests_get_the_answers_of_the_sdks_transports(serve, http, monkeypatch, seed):
     url, cases = serve(shop()), list(requests())
@@ -146,8 +168,7 @@ def test_good_and_spoiled_requests_get_the_answers_of_the_sdks_transports(serve,
 
     for case in cases:
         with monkeypatch.context() as ordinary:
-            ordinary.setattr(Exchange, "_runner_for", lambda *_: None)
-            ordinary.setattr("ferrule.protocol.server._is_wire_form", lambda *_: False)
+            the_long_way(ordinary)
             expected = answer(http, url, *case)
         monkeypatch.setattr(Exchange, "_runner_for", counted)
         assert answer(http, url, *case) == expected, case

@@ -111,7 +111,9 @@ class Lifecycle:
         self, task: Task, now: float, result: dict[str, Any], cause: Cause | None = None
     ) -> Task | None:
         """End with a result, which may be a tool error."""
-        return self._move(task, now, "complete", None, dataclasses.replace(_kept(task, cause), result=result))
+        detail = _kept(task, cause)
+        detail.result = result
+        return self._move(task, now, "complete", None, detail)
 
     def fail(self, task: Task, now: float, error: dict[str, Any], cause: Cause | None = None) -> Task | None:
         """End with a JSON-RPC error."""

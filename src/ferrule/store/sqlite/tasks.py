@@ -36,6 +36,11 @@ _SELECT = """SELECT number, errored, id, owner, tool, request, status, message, 
 _NUMBERS = "(SELECT value FROM json_each(:numbers))"
 _NEXT_SIGNAL = """SELECT number, value FROM signals INDEXED BY signals_by_name
     WHERE app = :app AND name = :name AND number > :after AND expires_at > :now ORDER BY number LIMIT 1"""
+_ADD_JOB = """INSERT INTO jobs (app, id, task, owner, tool, ready_at)
+    VALUES (:app, :id, :number, :owner, :tool, :now)"""
+_CHANGING = ("status", "message", "detail", "expires_at", "revision", "crashes", "due_at", "errored")
+_UPDATE = f"""UPDATE tasks SET {", ".join(f"{column} = :{column}" for column in _CHANGING)}, updated_at = :now
+    WHERE number = :number"""
 _DEPTH = "SELECT count(*) FROM jobs WHERE app = :app AND task IS NOT NULL AND token IS NULL"
 
 # Indexes are named because the planner, with no statistics, may prefer to walk all of an app's jobs.
@@ -96,7 +101,8 @@ class SqlTaskQueue(Database, TaskQueue):
             ).lastrowid
             db.run("INSERT INTO requests VALUES (:number, :request)", number=number, request=task.request)
             db.write_journal(task.id, journal)
-            _enqueue(db, f"[{number}]")
+            db.run(_ADD_JOB, id=task.id, number=number, owner=task.owner, tool=task.tool)
+            db.publish("work")
             return as_created(task, db.now)
 
         return await self._write(create)
@@ -149,12 +155,14 @@ class SqlTaskQueue(Database, TaskQueue):
             )
             slots = room(db)
             claims: list[Claim] = []
+            with_room = json.dumps(list(slots))
             while len(claims) < limit:
-                with_room = json.dumps([tool for tool, free in slots.items() if free])
                 if (number := db.value(_NEXT_TASK, tools=with_room, skip=skip)) is None:
                     break
                 claims.append(_lease(db, number, seconds, with_room, capped))
-                slots[claims[-1].task.tool] -= 1
+                slots[tool := claims[-1].task.tool] -= 1
+                if not slots[tool]:
+                    with_room = json.dumps([name for name, free in slots.items() if free])
             return claims
 
         return await self._write(claim) if limit > 0 and self._read(has_work) else []
@@ -298,19 +306,17 @@ def _check_limits(
 
 
 def _store(db: Transaction, old: Task, new: Task) -> Task | None:
-    number = db.value("SELECT number FROM tasks WHERE app = :app AND id = :id", id=new.id)
-    columns = ("status", "message", "detail", "expires_at", "revision", "crashes", "due_at", "errored")
-    db.run(
-        f"UPDATE tasks SET {', '.join(f'{c} = :{c}' for c in columns)}, updated_at = :now WHERE number = :n",
-        n=number,
-        **{column: getattr(new, column) for column in columns},
+    [(number, holds_a_slot)] = db.rows(
+        """SELECT number, capped AND token IS NOT NULL FROM tasks LEFT JOIN jobs USING (app, id)
+        WHERE app = :app AND id = :id""",
+        id=new.id,
     )
+    db.run(_UPDATE, number=number, **{column: getattr(new, column) for column in _CHANGING})
     db.publish("task", new.id)
     if old.status == "working" and new.status != "working":
-        job = "jobs WHERE app = :app AND id = :id"
-        if db.value(f"SELECT capped AND token IS NOT NULL FROM {job}", id=new.id):
+        if holds_a_slot:
             db.publish("work")
-        db.run(f"DELETE FROM {job}", id=new.id)
+        db.run("DELETE FROM jobs WHERE app = :app AND id = :id", id=new.id)
     elif old.status != "working" and new.status == "working":
         _enqueue(db, f"[{number}]")
     if old.signals:
