@@ -118,7 +118,7 @@ def show_order(order_id: str, shop: TheShop) -> Order:
     return shop.order(order_id)
 
 
-@app.tool(destructive=True)
+@app.tool(destructive=True, durable=True, ask_first=True)
 async def refund(order_id: str, ctx: Context, shop: TheShop) -> Receipt:
     """Refund an order in full, once the user agrees."""
     order = await ctx.step("look up", shop.order, order_id)

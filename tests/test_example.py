@@ -29,3 +29,11 @@ def test_the_export_survives_a_crash(app, tasks):
     with Client(app, tasks=tasks) as client:
         table = client.call("export_orders", {"seconds_each": 0}, crash_after="fetch").text
     assert [row["id"] for row in csv.DictReader(table.splitlines())] == ["A-1001", "A-1002", "A-1003"]
+
+
+def test_a_client_with_no_forms_is_asked_by_link(app):
+    with Client(app, can_answer=False, tasks=False) as client:
+        asked = client.call("refund", {"order_id": "A-1002"})
+        client.answer(asked, {"ok": True})
+        task = {"task_id": asked.raw["structuredContent"]["task_id"]}
+        assert client.call("wait_for_task", task).value == {"order_id": "A-1002", "amount": 129}

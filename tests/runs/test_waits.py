@@ -7,6 +7,7 @@ import random
 import threading
 import time
 from datetime import timedelta
+from typing import Annotated
 
 import pytest
 from pydantic import BaseModel, Field, SecretStr
@@ -593,3 +594,15 @@ def test_a_deploy_while_a_task_waits(app, done, deployed, then):
             task.retry()
             assert not task.result().is_error
             assert done == ["hold", "pay", "mail"]
+
+
+def test_any_hint_can_be_waited_for_and_a_time_in_its_place_is_named(app, caplog):
+    @app.tool
+    async def tool(ctx: Context, slip: bool = False) -> int:
+        return await ctx.wait_for("n", timedelta(days=1) if slip else Annotated[int, {"unhashable": []}])
+
+    with Client(app) as client:
+        client.signal("n", 7)
+        assert client.call("tool").value == 7
+        assert client.call("tool", {"slip": True}).is_error
+    assert "Write timeout=" in caplog.text

@@ -5,11 +5,13 @@ import dataclasses
 import functools
 import json
 from collections.abc import Awaitable, Callable, Collection
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 from pydantic import Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json, to_jsonable_python
 
+from ferrule.errors import DefinitionError
 from ferrule.runs.clock import Clock
 from ferrule.runs.journal import digest
 from ferrule.settings import Settings
@@ -32,10 +34,15 @@ def channel_of(name: str) -> str:
     return digest("signal", name.strip())
 
 
-@functools.lru_cache(maxsize=1024)
+_cached_adapter: Callable[[Any], TypeAdapter[Any]] = functools.lru_cache(maxsize=1024)(TypeAdapter)
+
+
 def adapter_for(kind: Any) -> TypeAdapter[Any]:
     """What reads a signal's value as this type."""
-    return TypeAdapter(kind)
+    if isinstance(kind, int | float | timedelta):
+        raise DefinitionError("ctx.wait_for", "a time stands where the type does", "Write timeout=")
+    # Other hints, such as `Annotated` ones, need not be hashable.
+    return _cached_adapter(kind) if isinstance(kind, type) else TypeAdapter(kind)
 
 
 def read_value(adapter: TypeAdapter[Any], text: str) -> Any:
