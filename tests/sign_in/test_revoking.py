@@ -100,6 +100,22 @@ def test_a_user_who_has_signed_out_still_loses_their_tasks_and_a_stranger_is_an_
     assert (nobody.returncode, "has no sign-in" in nobody.stderr) == (1, True)
 
 
+def test_the_audit_trail_has_an_answer_that_came_through_the_client(app, start, caplog):
+    @app.tool(task="required")
+    async def parked(ctx: Context) -> bool:
+        return await ctx.confirm("Go on?")
+
+    caplog.set_level(logging.INFO, "ferrule.audit")
+    visitor = start()
+    wire = visitor.wire(visitor.sign_in(), capabilities=TASKS | ASKABLE)
+    task = {"taskId": wire.call("parked")["taskId"]}
+    [key] = eventually(lambda: wire.result("tasks/get", task).get("inputRequests"))
+    for _ in range(2):
+        wire.result("tasks/update", {**task, "inputResponses": {key: {"action": "decline"}}})
+    [record] = audit_trail(caplog, "answered")
+    assert (record["subject"], record["task_id"], record["via"]) == ("ada", task["taskId"], "client")
+
+
 def test_the_audit_trail_says_who_did_what_and_holds_no_secret(start, provider, caplog):
     caplog.set_level(logging.INFO, "ferrule.audit")
     visitor = start()

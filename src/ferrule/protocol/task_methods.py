@@ -69,7 +69,7 @@ class TaskMethods:
         responses = request.params.get("inputResponses")
         if not isinstance(responses, dict):
             raise MCPError(INVALID_PARAMS, "inputResponses must be an object.")
-        await self.tasks.answer(task.id, responses)
+        await self.tasks.answer_from_client(task, responses, request.caller)
         return {}
 
     async def cancel(self, request: ClientRequest) -> dict[str, Any]:
@@ -128,7 +128,7 @@ class TaskMethods:
             response = await request.ask(question, self.settings.answer_timeout_seconds, related)
         except ToolError as error:
             raise faults.retryable(f"{error} The task is still waiting.") from None
-        await self.tasks.answer(task.id, {key: response})
+        await self.tasks.answer_from_client(task, {key: response}, request.caller)
 
     async def _next_change(self, task: Task, caller: Caller | None) -> None:
         async with contextlib.aclosing(self.tasks.follow(task.id, caller, math.inf)) as changes:

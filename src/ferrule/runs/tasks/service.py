@@ -12,6 +12,7 @@ from mcp import MCPError
 from mcp_types import INTERNAL_ERROR, INVALID_PARAMS
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
+from ferrule import audit
 from ferrule.caller import Caller, owner_of
 from ferrule.runs import faults
 from ferrule.runs.access import Access
@@ -171,6 +172,13 @@ class TaskService:
 
         await (await self.store()).update_task(task_id, change)
         return taken
+
+    async def answer_from_client(
+        self, task: Task, responses: Mapping[str, Any], caller: Caller | None
+    ) -> None:
+        """`answer`, with a record in the audit trail for a caller who has a token."""
+        if await self.answer(task.id, responses) and caller is not None:
+            audit.record("answered", caller, tool=task.tool, task_id=task.id, via="client")
 
     async def cancel(self, task_id: str) -> Task | None:
         """Return the task as it then stands. The caller must have checked whose it is."""

@@ -49,7 +49,7 @@ async def wait(
                 key: r.model_dump(mode="json", by_alias=True, exclude_none=True)
                 for key, r in responses.items()
             }
-            await tasks.answer(task.id, answers)
+            await tasks.answer_from_client(task, answers, ctx.caller)
         async with contextlib.aclosing(changes):
             async for current in changes:
                 task, detail = current, TaskDetail.of(current)
