@@ -66,6 +66,11 @@ async def large(size: int) -> str:
     return "x" * size
 
 
+async def large_value(size: int) -> dict[str, str]:
+    """Return a structured value with this much text."""
+    return {"text": "x" * size}
+
+
 async def noop(token: str) -> str:
     """Return the argument."""
     return token

@@ -1,6 +1,6 @@
 from typing import Annotated
 
-from benchmarks.apps.catalogue import FEATURES, Confirm, Rates, charge, large, noop, rates, tools
+from benchmarks.apps.catalogue import FEATURES, Confirm, Rates, charge, large, large_value, noop, rates, tools
 from ferrule import App, Context, Depends
 
 
@@ -20,6 +20,7 @@ for tool in tools(price, pay):
 
 if FEATURES:
     app.tool(large)
+    app.tool(large_value)
     app.tool(noop, task="optional")
 
     @app.tool

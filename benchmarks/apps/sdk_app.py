@@ -2,7 +2,7 @@ from typing import Annotated
 
 from mcp.server.mcpserver import Context, Elicit, MCPServer, Resolve
 
-from benchmarks.apps.catalogue import FEATURES, Confirm, charge, large, rates, tools
+from benchmarks.apps.catalogue import FEATURES, Confirm, charge, large, large_value, rates, tools
 
 
 async def price(amount: int, ctx: Context) -> int:
@@ -22,6 +22,7 @@ for tool in tools(price, pay):
 
 if FEATURES:
     server.add_tool(large, structured_output=False)
+    server.add_tool(large_value)
 
     async def question() -> Elicit[Confirm]:
         return Elicit("Go on?", Confirm)

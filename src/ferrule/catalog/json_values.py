@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import functools
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, cast
 
@@ -17,6 +18,8 @@ from ferrule.catalog.core_schemas import Node
 from ferrule.errors import ResultError
 
 MAX_DEPTH = 128
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 Location = tuple[str | int, ...]
 
@@ -31,7 +34,7 @@ class _NotJson(Exception):
 
 def clean_text(text: str) -> str:
     """Replace each lone surrogate, which UTF-8 cannot encode, with U+FFFD."""
-    if text.isascii():
+    if text.isascii() or not _SURROGATE.search(text):
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 

@@ -15,6 +15,7 @@ from pydantic_core import to_json
 
 from ferrule.catalog import clean_text
 from ferrule.catalog.handler import Dependency, Handler, is_async
+from ferrule.catalog.json_pieces import is_large, pieces
 from ferrule.errors import DefinitionError, ToolError
 from ferrule.runs import format_1, step_values, token_mask
 from ferrule.runs.attempt import Attempt, current_step
@@ -303,7 +304,7 @@ class StepRunner:
 def size_of(data: Any) -> int:
     """The bytes that JSON values take in UTF-8."""
     try:
-        return len(to_json(data))
+        return sum(map(len, pieces(data))) if is_large(data) else len(to_json(data))
     except ValueError:  # Half a surrogate pair, which a record keeps as it is.
         return len(clean_text(repr(data)).encode())
 

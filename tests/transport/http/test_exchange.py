@@ -12,7 +12,7 @@ from pydantic import Field
 from ferrule import App, Context, Result, ToolError
 from ferrule.transport.http.exchange import Exchange
 from tests.support.http import request
-from tests.support.wire import LEGACY, MODERN, TASKS, envelope, eventually, messages
+from tests.support.wire import LEGACY, MODERN, TASKS, envelope, eventually
 
 UPDATES = {"progressToken": "p", "io.modelcontextprotocol/logLevel": "debug"}
 ODD = [None, True, 0, -1, 1.5, 10**30, "", "add", "é\u2028😀", [], [1], {}, {"a": None}]
@@ -44,6 +44,10 @@ def shop():
     @app.tool
     async def same(value: Any) -> Any:
         return value
+
+    @app.tool
+    async def large() -> dict[str, Any]:
+        return {"text": 'é"\n😀' * 70_000, "rows": [{"n": n} for n in range(600)], "none": None, "empty": []}
 
     @app.tool
     async def refuse(code: int) -> str:
@@ -81,6 +85,7 @@ def requests():
         ("parts", {"text": "é\u2028😀"}),
         *(("refuse", {"code": code}) for code in (0, 7, -32600, -32601, -32602, -32603, -32021, -32700)),
         *(("same", {"value": value}) for value in ODD),
+        ("large", {}),
         ("talk", {}),
         ("routed", {"region": "eu"}),
         ("later", {}),
@@ -129,7 +134,8 @@ def answer(http, url, headers, body):
     response = http.post(url, headers=headers, json=body)
     # The length is left out: the two may write one number in different ways.
     kept = {name: text for name, text in response.headers.items() if name not in ("date", "content-length")}
-    return response.status_code, kept, list(messages(response))
+    lines = (line.removeprefix(b"data: ") for line in response.content.splitlines())
+    return response.status_code, kept, [json.loads(line) for line in lines if line.startswith(b"{")]
 
 
 def the_long_way(monkeypatch):

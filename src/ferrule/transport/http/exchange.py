@@ -7,6 +7,7 @@ called in the request's own task. Whatever the SDK's header checks refuse goes t
 
 import dataclasses
 import functools
+import io
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,6 +36,7 @@ from pydantic_core import from_json, to_json
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ferrule.catalog.json_pieces import is_large, pieces
 from ferrule.protocol.http_state import HTTP_STATE, HttpState
 from ferrule.protocol.methods import method_info
 from ferrule.transport.http.eras import HANDSHAKE, METHOD, VERSION
@@ -108,15 +110,18 @@ class Exchange:
         channel = _Channel(request_id, params, metadata, reply if state.may_emit else None)
         status, modern = 200, version in MODERN_PROTOCOL_VERSIONS
         try:
-            body = to_json(
-                {
-                    "jsonrpc": "2.0",
-                    "id": request_id,
-                    "result": await runner.on_request(channel, request["method"], params),
-                },
-                ensure_ascii=modern,
-                inf_nan_mode="null",
-            )
+            result = await runner.on_request(channel, request["method"], params)
+            # As the SDK does, since some clients end an event's line at U+2028.
+            escaped = modern and reply.sends_events
+            if is_large(result):
+                # Each part is freed once it is written, and a value takes more memory than its text.
+                result = dict(sorted(result.items(), key=lambda member: member[0] != "structuredContent"))
+                parts, whole = pieces(_response(request_id, result), ensure_ascii=escaped), io.BytesIO()
+                del result
+                whole.writelines(parts)
+                body = whole.getvalue()
+            else:
+                body = to_json(_response(request_id, result), ensure_ascii=escaped, inf_nan_mode="null")
         except Exception as failure:
             error = modern_error_data(failure)
             status = _status(error.code, version, params) if modern else 200
@@ -150,6 +155,10 @@ class Exchange:
     def _runner(self, version: str, client: bytes) -> ServerRunner[Any]:
         """It holds only the client's description, which no request changes, so like clients share one."""
         return ServerRunner(self._server, Connection.from_envelope(version, *from_json(client)), None)
+
+
+def _response(request_id: RequestId, result: dict[str, Any]) -> dict[str, Any]:
+    return {"jsonrpc": "2.0", "id": request_id, "result": result}
 
 
 def _status(code: int, version: str, params: dict[str, Any] | None) -> int:

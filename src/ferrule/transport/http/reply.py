@@ -148,6 +148,11 @@ class Reply:
         self.cancel()
 
     @property
+    def sends_events(self) -> bool:
+        """Whether a result that is ready now would go as an event."""
+        return self._phase == "streaming" or not self._accepts.json
+
+    @property
     def _ended(self) -> bool:
         return self._phase == "ended"
 
