@@ -40,9 +40,9 @@ def events_of(task: Task, journal: Mapping[str, str]) -> list[Event]:
     detail = TaskDetail.of(task)
     events = [
         *_attempts(task, detail),
-        *_questions(task, detail),
         *_steps_and_waits(task, detail, journal),
         *_failed_attempts(journal),
+        *_questions(task, detail),
         *_approvals(task, detail, journal),
     ]
     cause = detail.cause
@@ -101,9 +101,13 @@ def _steps_and_waits(task: Task, detail: TaskDetail, journal: Mapping[str, str])
         if kind == "waiting":
             parked[what].append(at)
     last_try = {step: at for (step, _), at in _tries(journal).items()}
+    earlier = 0.0
     for record in read_records(journal):
         end = record.ended_at or task.created_at
-        event = Event("Step", record.name, last_try.get(record.key, end - record.seconds), end)
+        start = last_try.get(record.key, end - record.seconds)
+        # Times are rounded to milliseconds, which must not put a step before the one that it followed.
+        earlier = start = earlier if 0 < earlier - start < 0.0025 else start
+        event = Event("Step", record.name, start, end)
         event.value = _value(record)
         if _APPROVAL.fullmatch(record.name):
             continue
