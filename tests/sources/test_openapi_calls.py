@@ -4,8 +4,11 @@ import asyncio
 import gzip
 import json
 import socket
+import socketserver
+import threading
 
 import pytest
+from fastapi import FastAPI
 
 from ferrule import App, Caller, Module
 from ferrule.sources.openapi import network
@@ -183,3 +186,94 @@ def test_the_provider_token_reaches_the_api_and_not_the_model(api, method):
         api.replies += [(status, {}, f"Got {token}".encode()) for status in (200, 401)]
         assert client.call("op").text == "Got [provider token]"
         assert client.call("op").text.endswith("Got [provider token]")
+
+
+@pytest.mark.parametrize(("method", "times"), [("get", 2), ("post", 1), ("put", 1), ("delete", 1)])
+def test_a_write_is_not_sent_again_when_the_connection_ends(method, times):
+    arrived = []
+
+    class HangingUp(socketserver.BaseRequestHandler):
+        def handle(self):
+            arrived.append(self.request.recv(4096))
+
+    with socketserver.TCPServer(("127.0.0.1", 0), HangingUp) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            url = f"http://127.0.0.1:{server.server_address[1]}"
+            with Client(App.from_openapi(one(method=method), url)) as client:
+                assert "may have arrived" in client.call("op").text
+        finally:
+            server.shutdown()
+    assert len(arrived) == times
+
+
+def test_a_key_that_the_api_repeats_in_a_url_reaches_neither_the_model_nor_another_origin(api):
+    with Recorder().serving() as other, api.client(one(), query={"key": "s3cr/t"}) as client:
+        api.replies.append((200, {"link": '</x?key=s3cr%2Ft&page=2>; rel="next", </x?a&key=s3cr/t>'}, b""))
+        assert client.call("op").text.endswith('Link: </x?page=2>; rel="next", </x?a>')
+        api.replies.append((301, {"location": f"{other.url}/x?key=s3cr%2ft"}, b""))
+        client.call("op")
+        assert other.seen[0].target == "/x"
+        api.seen.clear()
+        api.replies += [(301, {"location": "/y?key=s3cr%2Ft"}, b""), (301, {"location": "/z?a=1"}, b"")]
+        client.call("op")
+        assert [seen.target for seen in api.seen[1:]] == ["/y?key=s3cr%2Ft", "/z?a=1&key=s3cr%2Ft"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "fixed", "key"),
+    [
+        (
+            one(
+                parameters=[
+                    parameter("more[owner]", "query"),
+                    parameter("more", "query", obj(), style="deepObject", explode=True),
+                ]
+            ),
+            "more_owner",
+            "owner",
+        ),
+        (
+            posting(
+                obj(owner=STRING, more=obj()),
+                "application/x-www-form-urlencoded",
+                encoding={"more": {"style": "form"}},
+            ),
+            "owner",
+            "owner",
+        ),
+    ],
+)
+def test_an_objects_keys_cannot_stand_in_for_a_fixed_argument(api, spec, fixed, key):
+    app = App.from_openapi(spec, api.url)
+    app.edit("op", fixed={fixed: "ann"})
+    with Client(app) as client:
+        assert "of its own" in client.call("op", {"more": {key: "bob"}}).text
+        assert not api.seen
+        assert not client.call("op", {"more": {"colour": "red"}}).is_error
+
+
+@pytest.mark.parametrize("source", ["openapi", "fastapi"])
+def test_a_path_value_cannot_lead_to_another_operation(api, source):
+    routes, reached = FastAPI(), []
+    routes.delete("/items/all", operation_id="clear")(lambda: reached.append("all"))
+    routes.delete("/items/{id}", operation_id="remove")(lambda id: reached.append(id))
+    routes.get("/items/new", operation_id="blank")(lambda: None)
+    app = (
+        App.from_fastapi(routes, exclude="clear")
+        if source == "fastapi"
+        else App.from_openapi(routes.openapi(), api.url, exclude="clear")
+    )
+    with Client(app) as client:
+        assert "another operation" in client.call("remove", {"id": "all"}).text
+        assert not client.call("remove", {"id": "new"}).is_error
+    assert reached + [seen.target.removeprefix("/items/") for seen in api.seen] == ["new"]
+
+
+@pytest.mark.parametrize("computed", [False, True])
+def test_the_authors_cookie_is_the_only_one_of_its_name(api, computed):
+    spec = one(parameters=[parameter("sid", "cookie", required=True), parameter("theme", "cookie")])
+    headers = {"Cookie": "a=1; sid=ann"}
+    arguments = {"theme": "dark", **({"sid": "bob"} if computed else {})}
+    seen = api.send(spec, arguments, headers=(lambda ctx: headers) if computed else headers)
+    assert seen.headers["cookie"] == "a=1; sid=ann; theme=dark"

@@ -4,18 +4,20 @@ import asyncio
 import dataclasses
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
-from urllib.parse import quote, urlencode, urljoin, urlsplit
+from urllib.parse import quote, unquote, unquote_plus, urlencode, urljoin, urlsplit
 
-from ferrule.errors import ToolError
+from ferrule.errors import ArgumentError, ToolError
 from ferrule.runs.context import Context
-from ferrule.sources.openapi.inputs import Inputs
-from ferrule.sources.openapi.operations import READS
+from ferrule.sources.openapi.inputs import VARIABLE, Inputs
+from ferrule.sources.openapi.operations import READS, Operation
 from ferrule.sources.openapi.reply import Reply, raise_for_status, value_of
 from ferrule.sources.openapi.request import Request, write_request
 
 MAX_REDIRECTS = 10
+_QUERY = re.compile(r"\?([^\s#>]*)")
 
 Computed = Callable[[Context], Mapping[str, str] | Awaitable[Mapping[str, str]]]
 Headers = Mapping[str, str] | Computed
@@ -34,13 +36,14 @@ class Api:
     async def exchange(self, base_url: str, request: Request, ctx: Context | None) -> Reply:
         """Add the credentials, send, and follow redirects. Raises `ToolError` unless the API succeeds."""
         for name, value in (await self._credentials(ctx)).items():
-            # The author's cookies come first, and servers take the first of a name.
-            theirs = request.headers.get("cookie") if name.lower() == "cookie" else None
-            request.headers[name.lower()] = f"{value}; {theirs}".strip() if theirs else str(value).strip()
+            if name.lower() == "cookie" and "cookie" in request.headers:
+                # Servers differ in which cookie of a name they take.
+                own = cookies_in(value)
+                theirs = [p for p in request.headers["cookie"].split(";") if cookies_in(p) - own]
+                value = "; ".join(map(str.strip, [value.strip("; "), *theirs]))
+            request.headers[name.lower()] = str(value).strip()
         origin, base_path = _split(base_url)
         target = base_path.rstrip("/") + request.target
-        if self.query:
-            target += ("&" if "?" in target else "?") + urlencode(self.query)
         try:
             async with asyncio.timeout(self.timeout):
                 reply = await self._follow(origin, request._replace(target=target))
@@ -58,8 +61,17 @@ class Api:
         return (await computed if inspect.isawaitable(computed) else computed) or {}
 
     async def _follow(self, origin: str, request: Request) -> Reply:
+        query = urlencode(self.query) if self.query else ""
         for _ in range(MAX_REDIRECTS + 1):
-            reply = await self.send(origin, request)
+            if query:
+                target = request.target + ("&" if "?" in request.target else "?") + query
+                reply = await self.send(origin, request._replace(target=target))
+            else:
+                reply = await self.send(origin, request)
+            if self.query:
+                # APIs repeat the query in a redirect, and in the link to the next page.
+                for name in reply.headers.keys() & {"location", "link"}:
+                    reply.headers[name] = _QUERY.sub(self._without_credentials, reply.headers[name])
             if reply.status not in (301, 302, 303, 307, 308) or "location" not in reply.headers:
                 return reply
             location = quote(reply.headers["location"], safe="%/:?#[]@!$&'()*+,;=", errors="replace")
@@ -80,9 +92,17 @@ class Api:
                 ):
                     return reply
                 # Any header may be a credential. None comes back if a later redirect does.
-                request = request._replace(headers={})
+                request, query = request._replace(headers={}), ""
             origin, request = following, request._replace(target=target or "/")
         raise ToolError(f"The API redirected more than {MAX_REDIRECTS} times.")
+
+    def _without_credentials(self, query: re.Match[str]) -> str:
+        kept = []
+        for pair in query[1].split("&"):
+            name, _, value = pair.partition("=")
+            if self.query.get(unquote_plus(name)) not in (unquote(value), unquote_plus(value)):
+                kept.append(pair)
+        return f"?{'&'.join(kept)}" if kept else ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +115,8 @@ class Endpoint:
     template: str
     accept: str
     inputs: Inputs
+    operations: Sequence[Operation]
+    """All of the document's, served or not."""
 
     def handler(self) -> Callable[..., Awaitable[Any]]:
         """The tool's function. It takes a context only if it needs one, since that costs time."""
@@ -119,8 +141,31 @@ class Endpoint:
         if not self.base_url:
             raise ToolError("The API's address is not known. The server's author must give a base URL.")
         request = write_request(self.method, self.template, self.inputs, arguments)
+        for literals in self._narrower_paths:
+            sent = _segments(request.target)
+            if all(sent[index] == literal for index, literal in literals.items()):
+                path = request.target.partition("?")[0]
+                raise ArgumentError(
+                    f"{self.method} {path} is another operation of this API, so it was not sent."
+                )
         request.headers["accept"] = self.accept
         return request
+
+    @functools.cached_property
+    def _narrower_paths(self) -> list[dict[int, str]]:
+        """For each path such as /items/all beside /items/{id}, the segments that stand for a variable.
+
+        The API would run that operation, which may be excluded, or need a scope or a confirmation.
+        """
+        own = [VARIABLE.sub("{}", segment) for segment in _segments(self.template)]
+        found = []
+        for other in self.operations:
+            if other.method == self.method and len(theirs := _segments(other.path)) == len(own):
+                shape = (VARIABLE.sub("{}", segment) for segment in theirs)
+                differing = {index: segment for index, segment in enumerate(shape) if segment != own[index]}
+                if differing and all("{}" in own[i] and "{}" not in text for i, text in differing.items()):
+                    found.append(differing)
+        return found
 
 
 class _Write:
@@ -133,6 +178,16 @@ class _Write:
         self._request.headers["idempotency-key"] = self._ctx.idempotency_key
         reply = await self._endpoint.api.exchange(self._endpoint.base_url, self._request, self._ctx)
         return reply.status, reply.headers, reply.body
+
+
+def cookies_in(header: str) -> set[str]:
+    """The names in a Cookie header, in lower case."""
+    return {pair.partition("=")[0].strip().lower() for pair in header.split(";")}
+
+
+def _segments(path: str) -> list[str]:
+    """In lower case, since many routers ignore it."""
+    return [unquote(part).lower() for part in re.split("[?#]", path)[0].removeprefix("/").split("/")]
 
 
 @functools.lru_cache(maxsize=256)

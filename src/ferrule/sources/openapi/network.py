@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 from ferrule.errors import ToolError
+from ferrule.sources.openapi.operations import READS
 from ferrule.sources.openapi.reply import KEPT_HEADERS, MAX_REPLY_BYTES, Reply, too_large
 from ferrule.sources.openapi.request import Request
 
@@ -57,6 +58,7 @@ class Network:
                 allow_redirects=False,
                 skip_auto_headers=None if request.body or request.method == "GET" else ("content-type",),
                 proxy=_proxy_for(origin),
+                middlewares=() if request.method in READS else (_send_once,),
             ) as response:
                 body = bytearray()
                 while chunk := await response.content.readany():
@@ -69,9 +71,27 @@ class Network:
         except aiohttp.ClientConnectorError as error:
             raise ToolError(f"The API cannot be reached, so nothing was sent: {error}") from None
         except (aiohttp.ClientError, OSError) as error:
-            # Not its text, which may hold the URL and so a key.
-            problem = f"The connection to the API failed ({type(error).__name__})."
-            raise ToolError(f"{problem} The request may have arrived.") from None
+            raise _failed(error) from None
+
+
+async def _send_once(
+    request: "aiohttp.ClientRequest", send: "aiohttp.ClientHandlerType"
+) -> "aiohttp.ClientResponse":
+    """aiohttp would send a PUT or a DELETE again after one of these errors."""
+    import aiohttp
+
+    try:
+        return await send(request)
+    except aiohttp.ClientConnectorError:
+        raise
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        raise _failed(error) from None
+
+
+def _failed(error: Exception) -> ToolError:
+    """Not its text, which may hold the URL and so a key."""
+    problem = f"The connection to the API failed ({type(error).__name__})."
+    return ToolError(f"{problem} The request may have arrived.")
 
 
 @functools.lru_cache(maxsize=256)

@@ -41,14 +41,7 @@ def write_request(method: str, template: str, inputs: Inputs, arguments: Mapping
             continue
         if is_json(field.media_type):
             value = to_json(value).decode()
-        if isinstance(value, dict) and field.explode and field.style == "form":
-            # Its keys become parameters, and must not stand in for one that is fixed, hidden or checked.
-            others = {
-                (other.place, other.name.lower()) for other in inputs.fields.values() if other is not field
-            }
-            for key in value:
-                if (field.place, key.lower()) in others or (field.place, key.lower()) in inputs.supplied:
-                    raise _invalid(name, f"cannot hold {key!r}, which is a parameter of its own")
+        _check_keys(name, field, value, inputs)
         if field.place == "path":
             variables[field.name] = _joined(field, value, _escape)
             if value is None or not variables[field.name]:
@@ -82,6 +75,17 @@ def template_of(path: str) -> str:
     )
 
 
+def _check_keys(name: str, field: Field, value: Any, inputs: Inputs) -> None:
+    """An object's keys can become parameters. None may stand in for one that is fixed, hidden or checked."""
+    if not isinstance(value, dict) or field.style not in ("form", "deepObject"):
+        return
+    taken = {(other.place, other.name.lower()) for other in inputs.fields.values() if other is not field}
+    for pair in _pairs(field, value, _escape):
+        key = unquote(pair.partition("=")[0])
+        if (field.place, key.lower()) in taken or (field.place, key.lower()) in inputs.supplied:
+            raise _invalid(name, f"cannot hold {key!r}, which is a parameter of its own")
+
+
 _NO_BODY: Any = object()
 
 
@@ -95,6 +99,8 @@ def _body_value(inputs: Inputs, body: Body, arguments: Mapping[str, Any]) -> Any
             raise _invalid(name, "is listed under another name")
         if field is None or field.place == "property":
             value[field.name if field else name] = item
+            if field and body.encoding == "form":
+                _check_keys(name, field, item, inputs)
     if not value and not body.required:
         return _NO_BODY
     for name, field in inputs.fields.items():

@@ -13,7 +13,7 @@ from ferrule.catalog.entry import check_options
 from ferrule.catalog.schemas import CheckedSchema
 from ferrule.catalog.tool import ToolOptions
 from ferrule.errors import DefinitionError
-from ferrule.sources.openapi.api import Api, Endpoint, Headers, Send
+from ferrule.sources.openapi.api import Api, Endpoint, Headers, Send, cookies_in
 from ferrule.sources.openapi.document import Document, Flaw, Source, mapping, sequence
 from ferrule.sources.openapi.inputs import VARIABLE, inputs_of, is_json
 from ferrule.sources.openapi.network import Network
@@ -91,8 +91,11 @@ def add_tools(
                 document.subject, f"the value of {name!r} is not a line of text", "Give one"
             )
     supplied = {("header", name.lower()) for name in fixed} | {("query", name.lower()) for name in query}
+    for name, value in fixed.items():
+        if name.lower() == "cookie":
+            supplied |= {("cookie", key) for key in cookies_in(value)}
     supplied |= {("header", name) for name in _key_headers(document) if callable(headers)}
-    chosen, confirmed = _choose(operations_of(document), options)
+    chosen, confirmed = _choose(everything := operations_of(document), options)
     schemas = Schemas(document)
     for operation in chosen:
         try:
@@ -103,6 +106,7 @@ def add_tools(
                 template_of(operation.path),
                 _accept(operation, document),
                 inputs_of(operation, document, schemas, supplied),
+                everything,
             )
             tool = Tool(endpoint.handler(), _tool_options(operation, endpoint))
         except Exception as error:
