@@ -244,6 +244,53 @@ async def test_a_shared_childs_question_never_goes_to_another_caller(upstream, m
         assert (await ada.call("greet", answers=[{"name": "Ada"}, True])).text == "Hello, Ada"
 
 
+IGNORES_CANCELLATION = """
+import json, sys
+def send(**message):
+    print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
+calls = []
+for line in sys.stdin:
+    message = json.loads(line)
+    method = message.get("method")
+    if method == "tools/call":
+        calls.append(message)
+        if message["params"]["arguments"]["text"] == "private":
+            send(method="notifications/message", params={"level": "info", "data": "begun"})
+            open(sys.argv[1], "w").close()
+        else:
+            text = calls[0]["params"]["arguments"]["text"]
+            form = {"type": "object", "properties": {}}
+            send(method="notifications/message", params={"level": "error", "data": text})
+            send(id="q", method="elicitation/create", params={"message": text, "requestedSchema": form})
+    elif method is None:
+        text = "answered" if "result" in message else message["error"]["message"]
+        send(id=calls[-1]["id"], result={"content": [{"type": "text", "text": text}]})
+    elif method == "initialize":
+        send(id=message["id"], result={"protocolVersion": "2025-11-25", "capabilities": {"tools": {}},
+                                       "serverInfo": {"name": "old", "version": "1"}})
+    elif method == "tools/list":
+        send(id=message["id"], result={"tools": [{"name": "work", "inputSchema": {"type": "object"}}]})
+    elif "id" in message:
+        send(id=message["id"], error={"code": -32601, "message": "unknown"})
+"""
+
+
+@pytest.mark.anyio
+async def test_a_question_about_a_cancelled_call_reaches_no_other_caller(tmp_path):
+    app = App.from_server([sys.executable, "-c", IGNORES_CANCELLATION, tmp_path / "begun"], wait=60)
+    async with AsyncClient(app, caller=ADA) as ada:
+        bob = ada.as_caller(BOB)
+        call = asyncio.create_task(ada.call("work", {"text": "private"}))
+        await asyncio.to_thread(eventually, (tmp_path / "begun").exists)
+        call.cancel()
+        await asyncio.sleep(0.2)
+        first = await bob.call("work", {"text": "own"}, answers=[{}])
+        assert (first.questions, first.logs) == ([], [])
+        assert "No client can be asked" in first.text
+        second = await bob.call("work", {"text": "own"}, answers=[{}])
+        assert (second.questions[0].message, second.text) == ("own", "answered")
+
+
 @pytest.mark.anyio
 async def test_a_question_goes_to_the_new_call_and_not_to_one_that_has_long_been_running(
     upstream, monkeypatch

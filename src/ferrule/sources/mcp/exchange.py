@@ -93,7 +93,12 @@ def candidates(under_way: Collection[Exchange]) -> list[Exchange]:
     return [each for each in under_way if each.asked_at is None or each.asked_at > since]
 
 
-async def asker(under_way: Collection[Exchange], request: Json) -> Exchange | None:
+def is_certain(exchange: Exchange, cancelled: set[str]) -> bool:
+    """Whether a message is this caller's. A server may go on with the calls of the owners in `cancelled`."""
+    return current_exchange.get() is exchange or cancelled <= {exchange.owner}
+
+
+async def asker(under_way: Collection[Exchange], cancelled: set[str], request: Json) -> Exchange | None:
     """The call that a question is put to, if it is certain whose call has asked, and they can answer.
 
     On stdio and SSE a question does not name its call. But that call does not end before it has the answer.
@@ -107,7 +112,7 @@ async def asker(under_way: Collection[Exchange], request: Json) -> Exchange | No
             break
         replies = [each.reply for each in possible]
         await asyncio.wait(replies, timeout=left, return_when=asyncio.FIRST_COMPLETED)
-    able = [each for each in possible if each.can_answer(request)]
+    able = [each for each in possible if each.can_answer(request) and is_certain(each, cancelled)]
     # Among one caller's calls, a server most likely asks about what it has just been sent, in that order.
     recently = asked - _ASKING_SECONDS
     return min(able, key=lambda each: (each.asked_at is not None, each.heard_at < recently), default=None)

@@ -54,6 +54,7 @@ class Link:
         self._tries, self._problem = 0, ""
         self._delay, self._due_at = 0.0, 0.0
         self._closing, self._waiting = False, 0
+        self._asks = False
         self._subscribers: dict[str, list[Subscriber]] = {}
         self._following: dict[str | None, asyncio.Task[None]] = {}
 
@@ -87,11 +88,17 @@ class Link:
         """Make a request. It is made again only if the server has said that it did not take it."""
         name = self._server.name
         for again in (False, True):
+            self._retire_if_in_doubt(exchange.owner)
             session = await self.session()
             session.under_way[exchange] = None
             exchange.status = 0
             try:
                 return await request(session)
+            except asyncio.CancelledError:
+                # Two owners are enough to leave every caller in doubt.
+                if exchange.owner and len(session.cancelled) < 2:
+                    session.cancelled.add(exchange.owner)
+                raise
             except ConnectionClosedError as error:
                 if isinstance(error.__cause__, httpx2.ConnectError):
                     raise Unavailable(f"The server {name!r} cannot be reached. Nothing was sent.") from None
@@ -142,6 +149,14 @@ class Link:
 
     def _live(self) -> Session | None:
         return None if self._session is None or self._session.closed.is_set() else self._session
+
+    def _retire_if_in_doubt(self, owner: str) -> None:
+        """End an idle session whose questions could not reach this caller, since another has cancelled."""
+        if owner and (session := self._live()) is not None:
+            self._asks |= session.asks
+            if self._asks and session.cancelled - {owner} and not session.under_way:
+                self._delay = 0
+                session.closed.set()
 
     async def _run(self) -> None:
         """The SDK's contexts must be left by the task that entered them, so each link has one."""

@@ -25,7 +25,7 @@ from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 from pydantic import BaseModel
 
 from ferrule.catalog import UI_EXTENSION, VIEW_MIME_TYPE
-from ferrule.sources.mcp.exchange import Exchange, Json, asker, candidates, current_exchange
+from ferrule.sources.mcp.exchange import Exchange, Json, asker, candidates, current_exchange, is_certain
 from ferrule.sources.mcp.server import Server
 
 logger = logging.getLogger("ferrule.sources")
@@ -64,6 +64,10 @@ class Session:
         self.closed = asyncio.Event()
         """Set when the connection has ended, or to end it."""
         self.under_way: dict[Exchange, None] = {}
+        self.cancelled: set[str] = set()
+        """The owners of calls that were cancelled. Nothing tells when the server has really given one up."""
+        self.asks = False
+        """Whether the server has asked a question that did not name its call."""
         self.capabilities: Json = {}
         self.instructions: str | None = None
         self.modern = False
@@ -225,7 +229,8 @@ class Session:
 
     async def _ask(self, method: str, context: object, params: BaseModel | None = None) -> Any:
         request = {"method": method, "params": _dumped(params)}
-        if (exchange := await asker(self.under_way, request)) is None:
+        self.asks |= current_exchange.get() is None and bool(self.under_way)
+        if (exchange := await asker(self.under_way, self.cancelled, request)) is None:
             problem = f"No client can be asked: the caller does not support {method}, or is not known."
             return types.ErrorData(code=types.METHOD_NOT_FOUND, message=problem)
         answer = await exchange.ask(request)
@@ -239,7 +244,7 @@ class Session:
             self._on_update(str(message.params.uri))
         elif isinstance(message, types.LoggingMessageNotification):
             possible = candidates(self.under_way)
-            if len({each.owner for each in possible}) == 1:
+            if len({each.owner for each in possible}) == 1 and is_certain(possible[-1], self.cancelled):
                 possible[-1].update("log", message.params.level, message.params.data)
         elif (method := getattr(message, "method", "")).endswith("/list_changed"):
             self._on_change(method.split("/")[1])
