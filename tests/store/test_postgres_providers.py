@@ -101,6 +101,26 @@ async def test_a_certificate_that_the_system_does_not_trust_is_refused(
         await open_url(options)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        "?sslmode=verify-full&sslrootcert={authority}&ssl=true",
+        "?sslmode=verify-full&sslrootcert={authority}&sslmode=require",
+        "?application_name=shop#2&sslmode=verify-full&sslrootcert={authority}",
+    ],
+)
+async def test_no_other_option_weakens_the_mode(open_url, options):
+    with pytest.raises(StoreError, match="does not match host name"):
+        await open_url(options, host="127.0.0.1")
+
+
+async def test_a_root_certificate_with_no_mode_is_verified(open_url, tmp_path):
+    certify(tmp_path / "other.crt")
+    with pytest.raises(StoreError, match="certificate verify failed"):
+        await open_url(f"?sslrootcert={tmp_path / 'other.crt'}")
+    assert await open_url("?sslrootcert={authority}")
+
+
 async def test_a_server_that_does_not_bind_the_channel_is_refused(open_url):
     with pytest.raises(StoreError, match="channel binding required"):
         await open_url("?sslmode=require&channel_binding=require", user="trusted")

@@ -17,14 +17,15 @@ BAD_URL = (
 )
 # Providers add these for other clients' pools. None of them bears on security.
 _FOR_OTHER_CLIENTS = {"pgbouncer", "supa", "connection_limit", "pool_timeout", "schema"}
+_MODES = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
 
 
 def connection_options(url: str) -> dict[str, Any]:
     """Raises `SettingsError`, whose message never has a part of the URL that could be the password."""
     try:
-        parts = urlsplit(url)
+        parts = urlsplit(url, allow_fragments=False)
         # libpq would take a piece of such a password for the host or the database.
-        if parts.netloc.count("@") > 1 or "@" in parts.path + parts.fragment + parts.query.partition("=")[0]:
+        if parts.netloc.count("@") > 1 or "@" in parts.path + parts.query.partition("=")[0]:
             raise ValueError
         kept = [p for p in parts.query.split("&") if p and p.partition("=")[0] not in _FOR_OTHER_CLIENTS]
         address = url.partition("?")[0]
@@ -33,12 +34,22 @@ def connection_options(url: str) -> dict[str, Any]:
             raise ValueError
     except (ValueError, psycopg.Error):
         raise SettingsError(BAD_URL) from None
+    modes = []
     for option in kept:
         try:
             options |= conninfo_to_dict(f"postgresql://?{option}")
         except psycopg.Error:
             name = option.partition("=")[0]
             raise SettingsError(f"MCP_STORE_URL has the option {name!r}, which libpq cannot read.") from None
+        modes.append(options.get("sslmode"))
+    if options.get("sslmode") in _MODES:
+        # libpq takes the last, and reads `ssl=true` as one more.
+        options["sslmode"] = max((mode for mode in modes if mode in _MODES), key=_MODES.index)
+    elif options.get("sslrootcert") and not (
+        options.keys() & {"sslmode", "service"} or os.getenv("PGSSLMODE")
+    ):
+        # libpq would meet a certificate that fails by connecting again without encryption.
+        options["sslmode"] = "require"
     _trust_the_system(options)
     if "," in options.get("host", ""):
         options.setdefault("target_session_attrs", "read-write")
