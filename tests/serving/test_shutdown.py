@@ -14,9 +14,11 @@ BRIEF = {"MCP_SHUTDOWN_GRACE_SECONDS": "0.1"}
 ENDLESS = {"MCP_SHUTDOWN_GRACE_SECONDS": "3600"}
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP"])
 def test_streams_end_and_calls_drain_on_http(start, connect, tmp_path, name):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
     server = start(*HTTP, env=ENDLESS)
+    signal.signal(signal.SIGHUP, inherited)
     client = connect(server.url())
     with ThreadPoolExecutor() as pool, client.stream("subscriptions/listen", LISTEN) as stream:
         next(stream)

@@ -23,7 +23,7 @@ _LOG_SECONDS = 0.5
 
 @contextlib.contextmanager
 def on_signals(stop: Callable[[], None]) -> Iterator[None]:
-    """Call `stop` on SIGTERM or Ctrl+C. A second Ctrl+C ends the process at once."""
+    """Call `stop` on SIGTERM, SIGHUP or Ctrl+C. A second Ctrl+C ends the process at once."""
     interrupted = False
 
     def handle(number: int, frame: FrameType | None) -> None:
@@ -36,6 +36,9 @@ def on_signals(stop: Callable[[], None]) -> Iterator[None]:
 
     # Only the main thread may handle signals.
     numbers = _STOPPING if threading.current_thread() is threading.main_thread() else []
+    # A terminal that closes. nohup, or a handler of the app's own, has the last word.
+    if numbers and sys.platform != "win32" and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
+        numbers = [*numbers, signal.SIGHUP]
     before = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield
