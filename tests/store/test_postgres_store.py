@@ -97,6 +97,31 @@ async def test_a_takeover_between_the_read_and_the_write_refuses_the_write(opene
     assert (await take_over(store, 3600)).task.status == "working"
 
 
+async def test_claims_that_overlap_a_failure_and_its_retry_do_not_strand_the_task(opened, monkeypatch):
+    store, worker = await opened(), await opened()
+    home, apply = asyncio.get_running_loop(), store._jobs.apply
+
+    def claim():
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(claimed_ids(worker), home))
+
+    async def claim_before_the_job_ends(connection, reply):
+        await claim()
+        return await apply(connection, reply)
+
+    async def claim_before_the_commit(connection, reply):
+        result = await apply(connection, reply)
+        await claim()
+        return result
+
+    await create(worker, "t")
+    monkeypatch.setattr(store._jobs, "apply", claim_before_the_job_ends)
+    await move(store, "t", "failed")
+    await create(worker, "other")
+    monkeypatch.setattr(store._jobs, "apply", claim_before_the_commit)
+    await move(store, "t", "working")
+    assert await claimed_ids(worker) == ["t"]
+
+
 async def test_a_job_and_its_task_are_stored_together_or_not_at_all(opened, postgres, url):
     store = await opened()
     postgres.sql(f"ALTER TABLE {store.schema}.tasks ADD CHECK (id <> 'refused')", url)

@@ -112,7 +112,8 @@ BEGIN
         END IF;
         -- A lease that is longer than the heartbeat's timeout, or whose holder is writing, keeps its job.
         CONTINUE WHEN _task.token IS NOT NULL AND (_task.free_at > clock() OR NOT _locked);
-        IF _task.status IS DISTINCT FROM 'working' THEN
+        -- Whoever has the row may be resuming the task, and counting on the job that is there.
+        IF _task.id IS NULL OR (_locked AND _task.status <> 'working') THEN
             _ended := _ended || _id;
         ELSIF NOT _locked OR _task.owner = ANY (_skip) OR _max_bytes <= 0 THEN
             _ended := _ended || _id;

@@ -9,8 +9,10 @@
 CREATE FUNCTION _with_jobs(_result json, _ended text[], _queued text[]) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     RETURN json_build_array(_result, _job_ids(_ended), ARRAY(
-        SELECT (SELECT json_build_array(id, tool, turn, greatest(free_at - clock(), 0)) FROM tasks WHERE id = task)
-        FROM unnest(_queued) AS task
+        SELECT queued FROM unnest(_queued) AS task, LATERAL (
+            SELECT json_build_array(id, tool, coalesce(turn, 0), greatest(free_at - clock(), 0))
+            FROM tasks WHERE id = task LIMIT 1
+        ) AS found(queued)
     ));
 END $$;
 
