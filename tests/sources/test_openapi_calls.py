@@ -277,3 +277,14 @@ def test_the_authors_cookie_is_the_only_one_of_its_name(api, computed):
     arguments = {"theme": "dark", **({"sid": "bob"} if computed else {})}
     seen = api.send(spec, arguments, headers=(lambda ctx: headers) if computed else headers)
     assert seen.headers["cookie"] == "a=1; sid=ann; theme=dark"
+
+
+def test_a_write_that_arrived_says_so_when_the_page_after_it_fails(api):
+    with socket.socket() as closed, api.client(one(method="post")) as client:
+        closed.bind(("127.0.0.1", 0))
+        api.replies.append((303, {"location": f"http://127.0.0.1:{closed.getsockname()[1]}/done"}, b""))
+        api.replies += [(303, {"location": "/done"}, b""), (503, {"retry-after": "1"}, b"")]
+        for _ in range(2):
+            text = client.call("op").text
+            assert text.startswith("The request arrived, and the API answered HTTP 303")
+            assert "/done" in text

@@ -44,13 +44,22 @@ class Api:
             request.headers[name.lower()] = str(value).strip()
         origin, base_path = _split(base_url)
         target = base_path.rstrip("/") + request.target
+        written: list[Reply] = []
         try:
             async with asyncio.timeout(self.timeout):
-                reply = await self._follow(origin, request._replace(target=target))
-        except TimeoutError:
+                reply = await self._follow(origin, request._replace(target=target), written)
+            raise_for_status(reply)
+        except (TimeoutError, ToolError) as error:
+            if written:
+                raise ToolError(
+                    f"The request arrived, and the API answered HTTP {written[0].status} with the location "
+                    f"{written[0].headers['location']}, which could not be read. "
+                    "Find out whether it took effect before you repeat it."
+                ) from None
+            if isinstance(error, ToolError):
+                raise
             problem = f"The API did not answer within {self.timeout:g} seconds."
             raise ToolError(f"{problem} The request may have arrived.") from None
-        raise_for_status(reply)
         return reply
 
     async def _credentials(self, ctx: Context | None) -> Mapping[str, str]:
@@ -60,7 +69,8 @@ class Api:
         computed = self.headers(ctx)
         return (await computed if inspect.isawaitable(computed) else computed) or {}
 
-    async def _follow(self, origin: str, request: Request) -> Reply:
+    async def _follow(self, origin: str, request: Request, written: list[Reply]) -> Reply:
+        """`written` is given the reply that ends a write and points to a page to read."""
         query = urlencode(self.query) if self.query else ""
         for _ in range(MAX_REDIRECTS + 1):
             if query:
@@ -84,6 +94,7 @@ class Api:
                     k: v for k, v in request.headers.items() if k not in ("content-type", "idempotency-key")
                 }
                 request = Request("GET", "", kept, None)
+                written.append(reply)
             if following not in (origin, origin.replace("http:", "https:", 1)):
                 if (
                     request.method not in READS
