@@ -13,7 +13,7 @@ from mcp import StdioServerParameters
 
 from ferrule import App, DefinitionError
 from ferrule.sources.mcp.config import read_servers
-from ferrule.testing import Client
+from ferrule.testing import Client, RequestError
 from tests.sources import upstream
 from tests.support.needs import NODE_DIR, node, program
 from tests.support.wire import eventually
@@ -69,6 +69,8 @@ def test_a_flaw_costs_only_its_server_and_the_file_never_starts_itself(tmp_path,
         "good": {"command": "x"},
         "keyless": {"url": "https://example.com", "headers": {"Authorization": "Bearer ${env:NO_SUCH_KEY}"}},
         "empty": {},
+        "quoted": {"command": "x", "disabled": "true"},
+        "unlisted": {"command": "x", "disabledTools": "die"},
         "itself": {"command": "ferrule", "args": ["run", "./mcp.json"]},
     }
     [(server, prefix)] = read_servers(saved(tmp_path / "mcp.json", {"mcpServers": servers}))
@@ -148,3 +150,13 @@ def test_published_servers(tmp_path, era):
         assert "Oslo" in client.prompt("all_args-prompt", {"city": "Oslo"}).text
         if era == "modern":
             assert "bees" in client.call("all_simulate-research-query", {"topic": "bees"}).text
+
+
+def test_tools_that_the_file_turns_off_are_neither_listed_nor_callable(tmp_path):
+    child = {"command": sys.executable, "args": [upstream.__file__], "env": {"LEDGER": "ledger"}}
+    child |= {"includeTools": ["add", "who", "die"], "disabledTools": ["die"], "excludeTools": ["who"]}
+    with Client(App.from_config(saved(tmp_path / "mcp.json", {"mcpServers": {"up": child}}))) as client:
+        eventually(client.list_tools)
+        assert {"add", "who", "die", "greet"} & {tool["name"] for tool in client.list_tools()} == {"add"}
+        with pytest.raises(RequestError, match="who"):
+            client.call("who")

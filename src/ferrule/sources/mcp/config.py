@@ -1,5 +1,6 @@
 """Reads the servers of a client's configuration file, such as `mcp.json`."""
 
+import dataclasses
 import json
 import logging
 import os
@@ -43,9 +44,9 @@ def read_servers(file: Path) -> list[tuple[Server, str]]:
     entries = {name: entry for name, entry in entries.items() if not reader.starts_this_file(_mapping(entry))}
     servers, problems = [], []
     for name, entry in entries.items():
-        if _mapping(entry).get("disabled") is True or _mapping(entry).get("enabled") is False:
-            continue
         try:
+            if _switch(_mapping(entry), "disabled", False) or not _switch(_mapping(entry), "enabled", True):
+                continue
             prefix = f"{legal_name(name.strip())}_" if len(entries) > 1 else ""
             servers.append((reader.server(name.strip(), _mapping(entry)), prefix))
         except (_Unusable, DefinitionError) as error:
@@ -87,6 +88,14 @@ class _Reader:
         )
 
     def server(self, name: str, entry: Mapping[str, Any]) -> Server:
+        disabled = [tool for key in ("disabledTools", "excludeTools") for tool in _names(entry, key) or ()]
+        return dataclasses.replace(
+            self._with_all_tools(name, entry),
+            only_tools=_names(entry, "includeTools"),
+            disabled_tools=disabled,
+        )
+
+    def _with_all_tools(self, name: str, entry: Mapping[str, Any]) -> Server:
         if url := entry.get("url") or entry.get("serverUrl") or entry.get("httpUrl"):
             return Server.of(self._text(url), name, {"headers": self._texts(entry, "headers")})
         command, env = self._command(entry), self._texts(entry, "env")
@@ -140,6 +149,20 @@ class _Reader:
         if value is None:
             raise _Unusable(f"it needs the environment variable {name}, for {found[0]}")
         return value
+
+
+def _switch(entry: Mapping[str, Any], key: str, default: bool) -> bool:
+    if (value := entry.get(key)) is not None and not isinstance(value, bool):
+        raise _Unusable(f'its "{key}" is not true or false, with no quotes')
+    return default if value is None else value
+
+
+def _names(entry: Mapping[str, Any], key: str) -> list[str] | None:
+    if (names := entry.get(key)) is None:
+        return None
+    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+        raise _Unusable(f'its "{key}" is not a list of names')
+    return [name.strip() for name in names]
 
 
 def _text(file: Path) -> str:

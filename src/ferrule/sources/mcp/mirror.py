@@ -154,7 +154,7 @@ class Mirror:
             if len(listings) > MAX_ENTRIES:
                 break
             if not page.get("nextCursor"):
-                return listings
+                return [each for each in listings if key != "tools" or self._server.serves(each.get("name"))]
             params = {"cursor": page["nextCursor"]}
         raise ToolError(f"The list has over {MAX_ENTRIES} entries or {MAX_PAGES} pages.")
 

@@ -46,6 +46,8 @@ class Server:
     per_caller: bool
     max_sessions: int
     wait: float
+    only_tools: Sequence[str] | None = None
+    disabled_tools: Sequence[str] = ()
 
     @classmethod
     def of(cls, target: Target, name: str | None, options: ServerOptions) -> "Server":
@@ -83,6 +85,10 @@ class Server:
             limit,
             options.get("wait", 5),
         )
+
+    def serves(self, tool: object) -> bool:
+        """Whether the configuration leaves this tool on, by the server's own name for it."""
+        return tool not in self.disabled_tools and (self.only_tools is None or tool in self.only_tools)
 
     async def headers_for(self, ctx: Context) -> Mapping[str, str]:
         """The headers of one call."""
