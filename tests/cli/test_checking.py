@@ -190,3 +190,12 @@ def test_context_is_checked_in_a_file_that_the_app_imports(ferrule, write_app, t
 def test_a_server_that_would_not_start_without_auth_is_an_error(ferrule, write_app):
     _, found = check(ferrule, write_app(TOOL, "transport='http', host='192.0.2.1'"), code=1)
     assert "OAUTH_REQUIRED=false" in found["error", "auth"]
+
+
+def test_a_server_that_is_down_or_left_out_is_a_finding(ferrule, tmp_path):
+    file = tmp_path / "mcp.json"
+    file.write_text(json.dumps({"mcpServers": {"gone": {"command": "no-such-program"}, "empty": {}}}))
+    report, _ = check(ferrule, str(file), "--strict", code=1)
+    left_out, down = [found["message"] for found in report["findings"] if found["subject"] == "loading"]
+    assert "'empty' is left out" in left_out
+    assert "'gone' is not available" in down

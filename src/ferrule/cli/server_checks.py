@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -45,17 +46,37 @@ async def check_target(target: str, token: str | None) -> Report:
         report.findings += await _readiness(endpoint)
         return report
 
-    with newly_imported() as modules:
-        app = targets.load_app(target)
-    runtime = app.runtime()
-    async with in_process(app) as endpoint:
-        await _connect_in_each_era(report, endpoint)
+    with _loading_problems() as problems:
+        with newly_imported() as modules:
+            app = targets.load_app(target)
+        runtime = app.runtime()
+        async with in_process(app) as endpoint:
+            await _connect_in_each_era(report, endpoint)
+    report.findings += dict.fromkeys(problems)
     # From the catalogue, since no one caller need be shown all of it.
     _review(report, app.name, [_declared(app, modern) for modern in (True, False)])
     report.findings += missing_members(modules)
     async with contextlib.aclosing(runtime):
         report.findings += [await _store(runtime), *await _auth(runtime)]
     return report
+
+
+@contextlib.contextmanager
+def _loading_problems() -> Iterator[list[Finding]]:
+    """What the app logs as it fills its catalogue, such as a server that is down or an edit of no tool."""
+    found: list[Finding] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            failed = record.levelno > logging.WARNING
+            found.append(Finding("error" if failed else "warning", "loading", record.getMessage()))
+        return True
+
+    with contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, ("ferrule.sources", "ferrule.catalog")):
+            logger.addFilter(note)
+            stack.callback(logger.removeFilter, note)
+        yield found
 
 
 async def _connect_in_each_era(report: Report, endpoint: Endpoint) -> tuple[str, list[Lists]]:
