@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from pydantic_core import to_json
+
 from ferrule.runs.questions import QuestionLog
 
 FORMAT = 2
 
 _STEP = "step:"
 _NOTE = "note:"
-_compact = json.JSONEncoder(separators=(",", ":")).encode
 _sorted = json.JSONEncoder(sort_keys=True).encode
 
 
@@ -134,6 +135,13 @@ def read_pending(run: Run, order: int) -> list[Record]:
         for key, step in keys.items()
         if step not in run.journal
     ]
+
+
+def _compact(fields: dict[str, Any]) -> str:
+    try:
+        return to_json(fields, ensure_ascii=True).decode()
+    except ValueError:  # Half a surrogate pair, or a very deep value. The slower `json` takes both.
+        return json.dumps(fields, separators=(",", ":"))
 
 
 def digest(*parts: Any) -> str:

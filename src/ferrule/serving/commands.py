@@ -93,6 +93,10 @@ def _prepare(make_runtime: MakeRuntime, flags: Mapping[str, Any]) -> "Runtime":
             runtime = make_runtime(**flags)
         # What was imported lives as long as the process. Each full collection would spend 50 ms walking it.
         gc.freeze()
+        # Python's default, 700 or 2,000 new objects, is less than a busy server has in flight, so most
+        # collections would find nothing. Zero turns collection off.
+        young = gc.get_threshold()[0]
+        gc.set_threshold(young and max(young, 5000))
     finally:
         if collecting:
             gc.enable()

@@ -83,6 +83,10 @@ class TaskDriver:
         elif not isinstance(self._attempt.stop, Crash | Cancel):
             await self._attempt.drain()
             await self.held.release()
+        if self.task.status in FINISHED and not self._attempt.running:
+            # Undoes the cycles that would keep the task and its result in memory until a collection.
+            self.held.on_lost = lambda: asyncio.sleep(0)
+            del self._call
 
     async def _read_journal(self) -> bool:
         """Read a journal that was too large to come with the claim, or else fail this task alone."""
