@@ -101,7 +101,7 @@ class Attempt:
 
     def in_handler(self) -> bool:
         """Whether the running asyncio task is the handler's own."""
-        return asyncio.current_task() is self.task
+        return asyncio.current_task(self.loop) is self.task
 
     async def rewind(self) -> None:
         """The handler failed. Middleware may call it again, and it then skips what is recorded."""

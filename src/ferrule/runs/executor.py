@@ -98,7 +98,7 @@ class Executor:
         if attempt.stop is not None:
             return Abandoned(attempt.stop)
         timeout = None if body else call.entry.timeout
-        task = attempt.task = asyncio.create_task(self._handle(call, attempt, body))
+        task = attempt.task = attempt.loop.create_task(self._handle(call, attempt, body))
         try:
             if not await _ends_within(task, timeout):
                 self._interrupt(attempt, task, Cancel())

@@ -1,19 +1,55 @@
-"""What uvicorn and uvloop lack for a connection: limits on its headers, and accepting in batches."""
+"""What uvicorn and uvloop lack: limits on a request's headers, joined writes, and accepting in batches."""
 
 import asyncio
 import socket
 from collections.abc import Callable
+from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEADER_BYTES = 64 * 1024
 _BATCH = 64
+_MAX_JOINED_BYTES = 64 * 1024
 
 _REASON = b"The request line and headers are over the limit of %d bytes.\n" % MAX_HEADER_BYTES
 _TOO_LARGE = (
     b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
     b"content-type: text/plain\r\ncontent-length: %d\r\n\r\n%b" % (len(_REASON), _REASON)
 )
+
+
+class _JoinedWrites:
+    """Sends a response's head with its body. uvicorn would use a system call and a packet for each."""
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport = transport
+        self._loop = loop
+        self._head = b""
+        self.is_closing = transport.is_closing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def close(self) -> None:
+        """Close once all is sent."""
+        self._flush()
+        self._transport.close()
+
+    def write(self, data: bytes) -> None:
+        """Hold a head back until the next write, or else the next turn of the loop."""
+        if not self._head and data[:13] == b"HTTP/1.1 200 " and data[-4:] == b"\r\n\r\n":
+            self._head = data
+            self._loop.call_soon(self._flush)
+            return
+        if len(data) > _MAX_JOINED_BYTES:
+            self._flush()
+        head, self._head = self._head, b""
+        self._transport.write(head + data if head else data)
+
+    def _flush(self) -> None:
+        head, self._head = self._head, b""
+        if head and not self._transport.is_closing():
+            self._transport.write(head)
 
 
 class HeaderLimitProtocol(HttpToolsProtocol):
@@ -25,6 +61,7 @@ class HeaderLimitProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.transport = cast("asyncio.Transport", _JoinedWrites(transport, self.loop))
         self._start_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:

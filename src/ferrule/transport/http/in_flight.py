@@ -23,10 +23,14 @@ class InFlight:
         self._deadline = math.inf
         self._timers = Timers(WATCH_SECONDS)
 
-    def admit(self, call: Hashable) -> None:
-        """Give a call a slot, or refuse it."""
+    def check_room(self) -> None:
+        """Raise a `Refusal` if every slot is taken."""
         if len(self.calls) >= self._limit:
             raise unavailable(f"{self._limit} requests are in flight already (MCP_MAX_CONCURRENT_REQUESTS).")
+
+    def admit(self, call: Hashable) -> None:
+        """Give a call a slot, or refuse it."""
+        self.check_room()
         self.calls.add(call)
 
     async def serve(self, reply: Reply, app: ASGIApp, scope: Scope, call: Hashable | None) -> None:

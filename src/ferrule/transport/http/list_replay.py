@@ -17,7 +17,6 @@ from ferrule.protocol.http_state import HTTP_STATE, HttpState
 from ferrule.protocol.lists import Lists
 from ferrule.protocol.methods import METHODS
 from ferrule.transport.http.eras import HANDSHAKE, METHOD, VERSION
-from ferrule.transport.http.responses import JSON, respond
 
 MAX_PAGES = 256
 MAX_BYTES = 32 * 1024 * 1024
@@ -34,30 +33,32 @@ class ListReplay:
         self._pages: OrderedDict[Hashable, bytes] = OrderedDict()
         self._size = 0
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Replay the page, or have the SDK make it and keep its bytes."""
-        state: HttpState = scope[HTTP_STATE]
+    def _key_of(self, state: HttpState) -> Hashable | None:
+        """Equal for requests that get the same page. None if the SDK must look at this one."""
         request = state.message or {}
         method, params, version = request["method"], request.get("params"), state.headers.get(VERSION)
         if len(state.body) > _MAX_REQUEST_BYTES or not _acceptable(
             version, state.headers.get(METHOD), method, to_json(params)
         ):
-            return await self._app(scope, receive, send)
+            return None
         view = self._lists.cache_key(METHODS[method], state.caller)
-        key = (method, view, version, (params or {}).get("cursor"))
-        head = b'{"jsonrpc":"2.0","id":%b,"result":' % to_json(request["id"])
-        if page := self._pages.get(key):
-            self._pages.move_to_end(key)
-            return await respond(send, 200, head + page, (JSON,))
+        return None if view is None else (method, view, version, (params or {}).get("cursor"))
+
+    def response(self, state: HttpState) -> bytes | None:
+        """The whole response, if the page is kept."""
+        if (key := self._key_of(state)) is None or (page := self._pages.get(key)) is None:
+            return None
+        self._pages.move_to_end(key)
+        return _head(state) + page
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Have the SDK make the page, and keep its bytes."""
+        state: HttpState = scope[HTTP_STATE]
+        key, head = self._key_of(state), _head(state)
 
         async def record(message: Message) -> None:
-            is_result = message.get("body", b"").startswith(head)
             # The catalogue may have changed while the page was made.
-            if (
-                is_result
-                and view is not None
-                and view == self._lists.cache_key(METHODS[method], state.caller)
-            ):
+            if message.get("body", b"").startswith(head) and key is not None and key == self._key_of(state):
                 self._keep(key, message["body"][len(head) :])
             await send(message)
 
@@ -68,6 +69,10 @@ class ListReplay:
         self._pages[key] = page
         while self._size > MAX_BYTES or len(self._pages) > MAX_PAGES:
             self._size -= len(self._pages.popitem(last=False)[1])
+
+
+def _head(state: HttpState) -> bytes:
+    return b'{"jsonrpc":"2.0","id":%b,"result":' % to_json((state.message or {})["id"])
 
 
 @functools.lru_cache(maxsize=256)

@@ -19,7 +19,7 @@ from ferrule.transport.http.exchange import Exchange
 from ferrule.transport.http.in_flight import InFlight
 from ferrule.transport.http.list_replay import ListReplay
 from ferrule.transport.http.reply import Reply
-from ferrule.transport.http.responses import SESSION, Refusal, not_allowed, respond
+from ferrule.transport.http.responses import JSON, SESSION, Refusal, not_allowed, respond
 from ferrule.transport.http.sessionless import SessionlessQuestions
 
 
@@ -89,6 +89,10 @@ class StatelessEndpoint:
             call = None
         elif method.cacheable:
             app = self._lists
+            if not reply.sends_events and (kept := self._lists.response(state)):
+                # Nothing runs, so there is nothing to watch or to cancel.
+                self._in_flight.check_room()
+                return await respond(send, 200, kept, (JSON, *state.echo))
         elif method.stream and not is_2025:
             if not state.streams:
                 raise Refusal(406, f"Accept must allow text/event-stream for {message['method']}.")
