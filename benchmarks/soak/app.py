@@ -2,11 +2,12 @@ import asyncio
 from collections import Counter
 
 from benchmarks.apps.catalogue import Confirm, noop, tools
+from benchmarks.apps.ferrule_app import pay, price
 from ferrule import App, Context, Next
 
 app = App("soak")
 handlers = Counter()
-for tool in tools()[-42:]:
+for tool in tools(price, pay)[-42:]:
     app.tool(tool)
 app.tool(noop, task="optional")
 
