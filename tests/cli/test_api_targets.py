@@ -42,3 +42,14 @@ def test_dev_serves_each_save_of_a_document(start, connect, tmp_path):
     eventually(lambda: lists("first"))
     save("second")
     eventually(lambda: lists("second"))
+
+
+def test_the_api_variables_are_read_as_settings_are(ferrule, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAPI_HEADERS", "")
+    file = tmp_path / "api.json"
+    with Recorder().serving() as api:
+        file.write_text(json.dumps(one("/x", "get") | {"servers": [{"url": f"{api.url}/production"}]}))
+        lines = f"openapi_base_url={api.url}/staging\nOPENAPI_HEADERS=" + '{"X-Key": "a${b}"}'
+        (tmp_path / ".env").write_text(lines)
+        ferrule("call", file, "op")
+    assert [(seen.target, seen.headers["x-key"]) for seen in api.seen] == [("/staging/x", "a${b}")]

@@ -103,15 +103,16 @@ def _app_of_data(file: Path) -> "App":
 
 def _api_options(env_file: Path) -> dict[str, Any]:
     """What a document cannot say: where the API is, if elsewhere, and the credentials for it."""
-    from dotenv import dotenv_values
+    from ferrule.settings.variables import Variables
 
-    variables = {**dotenv_values(env_file, encoding="utf-8-sig"), **os.environ}
+    names = ("OPENAPI_BASE_URL", "OPENAPI_HEADERS")
+    base_url, given = map(Variables(names, env_file).get, names)
     try:
-        headers = dict(json.loads((variables.get("OPENAPI_HEADERS") or "").strip() or "{}"))
+        headers = dict(json.loads(str(given.value))) if given else {}
     except (ValueError, TypeError):
         example = '{"Authorization": "Bearer ..."}'
         raise TargetError(f"OPENAPI_HEADERS is not a JSON object, such as {example}.") from None
-    return {"base_url": (variables.get("OPENAPI_BASE_URL") or "").strip() or None, "headers": headers}
+    return {"base_url": base_url and base_url.value, "headers": headers}
 
 
 def _place_and_name(target: str) -> tuple[str, str]:
