@@ -71,6 +71,9 @@ async def test_dev_has_a_form_that_calls_a_tool_and_answers_its_questions(ferrul
 
         await page.goto(link)
         await open_form("greet")
+        await expect(page.get_by_label("loud").locator("option")).to_have_text(
+            ["Default: false", "true", "false"]
+        )
         await page.get_by_label("names").fill('["Ada", "<i>Bob"]')
         await page.get_by_label("times").fill("once")
         await page.get_by_label("loud").select_option("true")

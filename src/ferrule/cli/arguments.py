@@ -92,7 +92,7 @@ def convert(text: str, schema: object, root: Schema, *, wrap: bool = True) -> An
         return text
     if wrap and "array" in kinds and not word.startswith("["):
         if "," in text and not word.startswith("{"):
-            raise ValueError('takes a list: repeat the key for each item, or give JSON such as ["a", "b"]')
+            raise ValueError('takes a list: give JSON such as ["a", "b"] or, in a command, repeat the key')
         return _list([text], schema, root)
     expected = [*map(spell, choices), *(_NAMES.get(kind, kind) for kind in dict.fromkeys(kinds))]
     raise ValueError(f"takes {' or '.join(expected)}, not {text!r}")

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import queue
 import secrets
 import threading
@@ -186,7 +185,7 @@ def _field(name: str, root: Json, posted: QueryParams) -> dict[str, Any]:
         if all(map(arguments.choices_of, options))
         else [],
         "description": schema.get("description"),
-        "default": json.dumps(schema["default"], ensure_ascii=False) if "default" in schema else None,
+        "default": None if schema.get("default") is None else arguments.spell(schema["default"]),
         "required": name in root.get("required", ()),
         "typed": (typed := posted.get(f"argument-{name}", "").replace("\r\n", "\n")),
         "problem": None,
