@@ -192,6 +192,9 @@ def _explain(error: Exception) -> StoreError:
     text = " ".join(str(error).partition("\n")[0].split()).rstrip(".")
     if state := getattr(error, "sqlstate", None):
         return (StoreUnavailable if state.startswith(_PASSING) else StoreError)(f"PostgreSQL: {text}.")
+    if option := re.search(r'(?:invalid (?=\w+ value:)|connection option "|bad value for )(\w+)', text):
+        # Not the value, which could be a piece of the password.
+        return StoreError(f"MCP_STORE_URL has a value for {option[1]} that libpq does not take.")
     if re.search(r"invalid .*value|bad value", text):
         return StoreError(BAD_URL)
     lasting = _LASTING.search(text) or not isinstance(error, psycopg.OperationalError)
