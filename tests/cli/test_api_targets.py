@@ -53,3 +53,8 @@ def test_the_api_variables_are_read_as_settings_are(ferrule, tmp_path, monkeypat
         (tmp_path / ".env").write_text(lines)
         ferrule("call", file, "op")
     assert [(seen.target, seen.headers["x-key"]) for seen in api.seen] == [("/staging/x", "a${b}")]
+
+
+def test_a_fastapi_app_as_the_target_is_told_how_to_become_one(ferrule, write_app):
+    file = write_app("import fastapi\napp = fastapi.FastAPI()")
+    assert "App.from_fastapi(app)" in ferrule("list", file, code=1).output

@@ -70,6 +70,8 @@ def load_app(target: str) -> "App":
         problem = f"{name!r} in {place} is of type {type(found).__name__}, not ferrule.App."
     apps = [f"{place}:{key}" for key, value in vars(module).items() if isinstance(value, App)]
     fix = f"Did you mean {' or '.join(apps)}?" if apps else 'Add `app = App("name")` at its top level.'
+    if not apps and hasattr(found, "openapi"):
+        fix = f"Add `server = ferrule.App.from_fastapi({name})` after its routes, and name {place}:server."
     raise TargetError(f"{problem} {fix}")
 
 
