@@ -154,7 +154,7 @@ def test_published_servers(tmp_path, era):
 
 def test_tools_that_the_file_turns_off_are_neither_listed_nor_callable(tmp_path):
     child = {"command": sys.executable, "args": [upstream.__file__], "env": {"LEDGER": "ledger"}}
-    child |= {"includeTools": ["add", "who", "die"], "disabledTools": ["die"], "excludeTools": ["who"]}
+    child |= {"includeTools": ["add", "who", "die"], "disabledTools": ["Die"], "excludeTools": ["who"]}
     with Client(App.from_config(saved(tmp_path / "mcp.json", {"mcpServers": {"up": child}}))) as client:
         eventually(client.list_tools)
         assert {"add", "who", "die", "greet"} & {tool["name"] for tool in client.list_tools()} == {"add"}

@@ -88,7 +88,8 @@ class Server:
 
     def serves(self, tool: object) -> bool:
         """Whether the configuration leaves this tool on, by the server's own name for it."""
-        return tool not in self.disabled_tools and (self.only_tools is None or tool in self.only_tools)
+        disabled = str(tool).lower() in map(str.lower, self.disabled_tools)
+        return not disabled and (self.only_tools is None or tool in self.only_tools)
 
     async def headers_for(self, ctx: Context) -> Mapping[str, str]:
         """The headers of one call."""
