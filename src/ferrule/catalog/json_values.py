@@ -7,7 +7,7 @@ import enum
 import functools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from typing import Any, cast
 
 from pydantic import TypeAdapter
@@ -162,6 +162,12 @@ def _simpler(value: Any) -> Any:
         return str.__str__(value)
     if dataclasses.is_dataclass(kind):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if kind.__module__.partition(".")[0] == "pandas":
+        if kind.__name__ in ("NaTType", "NAType"):
+            return None
+        if kind.__name__ == "Series" and (value.index.name is not None or value.index.dtype.kind != "i"):
+            # Its labels are data, as after `value_counts` or `groupby`.
+            return dict(value.items()) if value.index.is_unique else list(value.items())
     if hasattr(kind, "tolist"):
         # numpy's scalars and arrays, and what imitates them. Times in nanoseconds would come as integers.
         code = getattr(getattr(value, "dtype", None), "kind", None)
@@ -170,7 +176,7 @@ def _simpler(value: Any) -> Any:
     if isinstance(value, Mapping) or (hasattr(kind, "keys") and hasattr(kind, "__getitem__")):
         # The second is a database row, such as sqlite3's or asyncpg's.
         return dict(value)
-    if isinstance(value, Sequence | Set | Iterator):
+    if isinstance(value, Sequence | Set | Iterator | ValuesView):
         return list(value)
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)

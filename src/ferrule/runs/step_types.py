@@ -14,6 +14,8 @@ from typing import Any
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter
 
+from ferrule.runs.step_data import is_data
+
 COLLECTIONS = (tuple, set, frozenset, collections.deque, list)
 HTTP_LIBRARIES = ("httpx", "httpx2")
 
@@ -102,6 +104,22 @@ def _all_classes() -> Iterator[type]:
         found += children
 
 
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Those in its `__dict__`, and those in slots, as `OSError.errno` is."""
+    slots = {
+        name: part
+        for kind in type(value).__mro__
+        for name, member in vars(kind).items()
+        if isinstance(member, types.MemberDescriptorType) and not name.startswith("__")
+        if (part := getattr(value, name, member)) is not member
+        if part is not None or kind.__module__ != "builtins"
+        if kind not in (BaseExceptionGroup, AttributeError)
+    }
+    return slots | {
+        name: part for name, part in getattr(value, "__dict__", {}).items() if name != "__orig_class__"
+    }
+
+
 def is_plain_object(kind: type) -> bool:
     """Whether an instance is nothing but its attributes."""
     return (
@@ -127,6 +145,7 @@ def _may_be_recordable(kind: Any) -> bool:
         kind in (object, Any, type(None))
         or issubclass(kind, (*COLLECTIONS, dict, str, bytes, bytearray, int, float, BaseModel, BaseException))
         or is_plain_object(kind)
+        or is_data(kind)
         or inspect.isabstract(kind)
         or typing.Protocol in kind.__bases__
         or kind.__module__ == "numpy"

@@ -24,12 +24,14 @@ from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 from pydantic_core import PydanticCustomError, ValidationError
 
 from ferrule.catalog import File
+from ferrule.runs import step_data
 from ferrule.runs.step_types import (
     COLLECTIONS,
     HTTP_LIBRARIES,
     Classes,
     Unrecordable,
     adapter_for,
+    attributes_of,
     class_name,
     find_class,
     is_plain_object,
@@ -119,6 +121,8 @@ class _Encoder:
             factory = getattr(value, "default_factory", None)
             pairs = [[part(key), part(item)] for key, item in value.items()]
             return self.tagged("dict", kind, pairs, factory=isinstance(factory, type) and self.name(factory))
+        if self.takes_apart(kind) and (parts := step_data.take_apart(value)):
+            return {"$": "data", "kind": parts[0], "value": part(parts[1:])}
         if isinstance(value, COLLECTIONS):
             return self.tagged("collection", kind, list(map(part, value)))
         if isinstance(value, bytes | bytearray):
@@ -132,7 +136,7 @@ class _Encoder:
         if isinstance(value, File) and value.copy is not None:
             value = File(value.data, value.uri, value.mime_type)
         if is_plain_object(kind):
-            return self.tagged("object", kind, part(_attributes(value)))
+            return self.tagged("object", kind, part(attributes_of(value)))
         if isinstance(value, BaseException):
             encoded, classes = encode_error(value)
             self.classes |= classes
@@ -148,6 +152,11 @@ class _Encoder:
             text = str.__str__(value) if isinstance(value, str) else repr(value.real)
             return self.tagged("scalar", kind, text)
         return self.other(value, depth)
+
+    def takes_apart(self, kind: Any) -> bool:
+        return step_data.is_data(kind) and not (
+            issubclass(kind, BaseModel | BaseException) or is_plain_object(kind)
+        )
 
     def other(self, value: Any, depth: int) -> Any:
         """Whatever pydantic can write and read: decimals, dates, paths, addresses and the like."""
@@ -195,7 +204,8 @@ class _ErrorEncoder(_Encoder):
         if isinstance(value, str | bytes) and len(value) > MAX_ERROR_BYTES:
             value = value[:MAX_ERROR_BYTES]
         elif self._objects and isinstance(value, dict):
-            value = {key: item for key, item in value.items() if not CREDENTIAL.search(str(key))}
+            kept = {key: item for key, item in value.items() if not CREDENTIAL.search(str(key))}
+            value = step_data.AnyCaseDict(kept) if isinstance(value, step_data.AnyCaseDict) else kept
         if id(value) not in self._path and (self._budget > 0 or isinstance(value, BaseException)):
             self._path.append(id(value))
             try:
@@ -209,6 +219,10 @@ class _ErrorEncoder(_Encoder):
                 self._path.pop()
         return {"$": "unrecorded", "value": type(value).__name__}
 
+    def takes_apart(self, kind: Any) -> bool:
+        # An exception's iterators stay unread, and its mappings may hold credentials.
+        return False
+
     def other(self, value: Any, depth: int) -> Any:
         with contextlib.suppress(Unrecordable):
             return super().other(value, depth)
@@ -216,10 +230,10 @@ class _ErrorEncoder(_Encoder):
         self._objects += 1
         try:
             if kind.__new__ is object.__new__ and not hasattr(kind, "__del__"):
-                if self._objects <= _MAX_ERROR_OBJECTS and (attributes := _attributes(value)):
+                if self._objects <= _MAX_ERROR_OBJECTS and (attributes := attributes_of(value)):
                     return self.tagged("object", kind, self.value(attributes, depth - 1))
             elif isinstance(value, Mapping):
-                return self.value(dict(value), depth - 1)
+                return self.value(step_data.as_dict(value), depth - 1)
         finally:
             self._objects -= 1
         raise Unrecordable(kind.__name__)
@@ -233,7 +247,7 @@ class _ErrorEncoder(_Encoder):
             args = error.message, list(error.exceptions)
         elif isinstance(error, ValidationError):
             args = error.title, [self.value(problem, depth) for problem in error.errors(include_url=False)]
-        parts = {**_attributes(error), "__cause__": error.__cause__}
+        parts = {**attributes_of(error), "__cause__": error.__cause__}
         return encoded | {
             "args": list(args)
             if isinstance(error, ValidationError)
@@ -258,6 +272,8 @@ class _Decoder:
             return self._error(data)
         if data["$"] == "unrecorded":
             return Unrecorded(data["value"])
+        if data["$"] == "data":
+            return step_data.put_together(data["kind"], *self.value(data["value"]))
         try:
             return self._tagged(data["$"], self._class(*data["class"]), data)
         except Exception as error:
@@ -356,22 +372,6 @@ class _Decoder:
         if (module, name) not in self._classes:
             self._classes[module, name] = find_class(module, name, may_import)
         return self._classes[module, name]
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    """Those in its `__dict__`, and those in slots, as `OSError.errno` is."""
-    slots = {
-        name: part
-        for kind in type(value).__mro__
-        for name, member in vars(kind).items()
-        if isinstance(member, types.MemberDescriptorType) and not name.startswith("__")
-        if (part := getattr(value, name, member)) is not member
-        if part is not None or kind.__module__ != "builtins"
-        if kind not in (BaseExceptionGroup, AttributeError)
-    }
-    return slots | {
-        name: part for name, part in getattr(value, "__dict__", {}).items() if name != "__orig_class__"
-    }
 
 
 def _text_of(error: BaseException) -> str | None:
