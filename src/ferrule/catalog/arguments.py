@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ValidationError, from_json, to_json
 
 from ferrule.catalog import hints
-from ferrule.catalog.coercion import ArgumentCoercer
+from ferrule.catalog.coercion import ArgumentCoercer, is_path
 from ferrule.catalog.handler import EMPTY, Handler, Parameter
 from ferrule.catalog.json_values import json_value
 from ferrule.catalog.schemas import Schema, SchemaGenerator, published_input, walk
@@ -60,6 +60,10 @@ class Arguments:
     def _has_numbers(self) -> bool:
         return any(node.get("type") in ("integer", "number") for node in walk(self.full_schema))
 
+    @functools.cached_property
+    def _has_paths(self) -> bool:
+        return any(map(is_path, walk(self.full_schema)))
+
     def bind(self, arguments: Mapping[str, Any], ignored: Collection[str]) -> dict[str, Any]:
         """The handler's keyword arguments, or an `ArgumentError`."""
         # As JSON, so that strict models take dates, enums and tuples in the only form a client can send.
@@ -79,7 +83,7 @@ class Arguments:
 
     def _must_coerce_first(self, text: bytes) -> bool:
         """Whether pydantic alone could take what it should refuse, or keep too many errors."""
-        if self._has_numbers and _may_pass_for_a_number(text):
+        if self._has_paths or (self._has_numbers and _may_pass_for_a_number(text)):
             return True
         return is_large(text) and (text.count(b'":') > MAX_FAULTS or self._validator.has_custom_init)
 

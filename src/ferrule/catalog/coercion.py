@@ -111,7 +111,17 @@ def takes(options: list[Schema], value: Any) -> bool:
 def _takes_text(option: Schema, text: str) -> bool:
     if "format" in option and _STRICT_FORMATS.fullmatch(option["format"]):
         return not (_says_nothing(text) or text.lstrip().startswith(("{", "[")))
+    if is_path(option):
+        return bool(text.strip())
+    if not text and "pattern" in option:
+        with contextlib.suppress(re.error):
+            return bool(re.search(option["pattern"], "")) and not option.get("minLength")
     return bool(text) or not option.get("minLength")
+
+
+def is_path(node: Schema) -> bool:
+    """Whether the node is for a path. pydantic would read a blank one as the working directory."""
+    return node.get("format") in ("path", "file-path", "directory-path")
 
 
 def _says_nothing(value: Any) -> bool:

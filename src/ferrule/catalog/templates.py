@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
+from pydantic_core import from_json
+
 from ferrule.catalog.schemas import Schema, branches
 from ferrule.errors import DefinitionError
 
@@ -81,7 +83,7 @@ class Template:
         if isinstance(value, list):
             items = list(map(_unmarked, value))
             return separator.join(items) if self._kinds[name] == "string" else items
-        if not self._is_list(name) or value.startswith("["):
+        if not self._is_list(name) or _is_json_array(_unmarked(value)):
             return _unmarked(value)
         return list(map(_unmarked, value.split("/" if separator == "/" else _MARK + "c"))) if value else []
 
@@ -90,16 +92,17 @@ class Template:
         sent: dict[str, list[str]] = {}
         for pair in filter(None, uri.partition("#")[0].partition("?")[2].split("&")):
             key, _, text = pair.partition("=")
-            sent.setdefault(key, []).append(text)
+            # axios, PHP and Rails write a list as `labels[]=a&labels[]=b`.
+            sent.setdefault(unquote(key).removesuffix("[]"), []).append(text)
         values: dict[str, Any] = {}
         for name in self.query_variables:
             if texts := sent.pop(self._spelling[name], None):
                 values[name] = first = unquote(texts[0])
-                if self._is_list(name) and not (len(texts) == 1 and first[:1] in ("", "[")):
+                if self._is_list(name) and not (len(texts) == 1 and (not first or _is_json_array(first))):
                     values[name] = [unquote(item) for text in texts if text for item in text.split(",")]
         for name in self.query_variables - values.keys():
             if self._kinds[name] == "object" and sent:
-                values[name] = {unquote(key): unquote(texts[0]) for key, texts in sent.items()}
+                values[name] = {key: unquote(texts[0]) for key, texts in sent.items()}
         return values
 
 
@@ -118,6 +121,13 @@ def _could_escape(value: Any) -> bool:
     return isinstance(value, str) and (
         "\0" in value or contains_path_traversal(value) or is_absolute_path(value)
     )
+
+
+def _is_json_array(text: str) -> bool:
+    try:
+        return text.startswith("[") and isinstance(from_json(text), list)
+    except ValueError:
+        return False
 
 
 def _unmarked(text: str) -> str:

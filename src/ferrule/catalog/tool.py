@@ -2,7 +2,8 @@
 
 import copy
 import zlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, ValuesView
 from typing import Any, Literal, Self
 
 from mcp_types import CallToolResult, ToolAnnotations
@@ -198,6 +199,8 @@ class Tool(Entry):
             return self._render_parts(
                 Result(value.content, structured, meta=value.meta, is_error=value.is_error)
             )
+        if self._output.schema is None and isinstance(value, Iterator | ValuesView | deque):
+            value = list(value)
         if self._output.schema is None and (
             value is None or isinstance(value, str) or content.is_content(value)
         ):

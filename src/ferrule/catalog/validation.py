@@ -148,7 +148,9 @@ def _from_base64(value: Any) -> Any:
     """Takes either alphabet, with or without padding, line breaks or the start of a `data:` URL."""
     if not isinstance(value, str):
         return value
-    text = "".join(re.sub(r"^data:[^,]*;base64,", "", value).split()).rstrip("=")
+    # A space within a line is refused: without it, many plain sentences would pass for base64.
+    lines = re.sub(r"^data:[^,]*;base64,", "", value).splitlines()
+    text = "".join(map(str.strip, lines)).rstrip("=")
     try:
         return base64.b64decode(text + "=" * (-len(text) % 4), altchars="-_", validate=True)
     except ValueError:
