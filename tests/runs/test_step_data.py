@@ -4,12 +4,13 @@ import array
 import contextlib
 import sqlite3
 import types
+from typing import Annotated
 
 import aiohttp
 import multidict
 import pytest
 
-from ferrule import App, Context
+from ferrule import App, Context, Depends
 from ferrule.testing import Client
 
 pd = pytest.importorskip("pandas")
@@ -62,6 +63,25 @@ def test_a_row_of_sqlalchemy_keeps_its_attributes():
     for row, mappings in runs_of(read):
         assert (row.name, row.count, row) == ("a", 3, ("a", 3))
         assert [row._mapping] == mappings == [{"name": "a", "count": 3}]
+
+
+def test_a_cursor_is_read_on_the_thread_of_its_connection():
+    app = App("data")
+
+    def connect():
+        with contextlib.closing(sqlite3.connect(":memory:")) as db:
+            yield db
+
+    @app.tool
+    def plain(db: Annotated[sqlite3.Connection, Depends(connect)]):
+        return (number for (number,) in db.execute("select 1"))
+
+    @app.tool
+    async def stepped(ctx: Context, db: Annotated[sqlite3.Connection, Depends(connect)]):
+        return await ctx.step("read", db.execute, "select 1")
+
+    with Client(app) as client:
+        assert (client.call("plain").value, client.call("stepped").value) == ([1], [[1]])
 
 
 def test_other_containers():

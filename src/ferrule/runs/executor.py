@@ -44,7 +44,7 @@ from ferrule.runs.questions import MAX_TRIES
 from ferrule.runs.replay import StepMismatch
 from ferrule.runs.results import Results, with_cause
 from ferrule.runs.steps import StepRunner
-from ferrule.runs.threads import Threads
+from ferrule.runs.threads import Threads, call_and_read
 from ferrule.runs.transactions import transactions_in
 from ferrule.runs.transfers import with_uploads
 from ferrule.runs.waits import Waits
@@ -321,7 +321,7 @@ class Executor:
         if handler.is_async or not handler.thread:
             value = handler.fn(**arguments)
         else:
-            value = await self.threads.run(functools.partial(handler.fn, **arguments))
+            value = await self.threads.run(lambda: call_and_read(functools.partial(handler.fn, **arguments)))
         return await value if handler.is_async or inspect.isawaitable(value) else value
 
 

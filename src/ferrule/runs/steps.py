@@ -25,7 +25,7 @@ from ferrule.runs.outcomes import Crash, Stop
 from ferrule.runs.replay import Place, Replay, let_others_run
 from ferrule.runs.step_identity import StepIdentity
 from ferrule.runs.step_types import Classes, classes_in, return_type
-from ferrule.runs.threads import Threads
+from ferrule.runs.threads import Threads, call_and_read
 from ferrule.runs.transactions import is_open, transactions_in
 from ferrule.settings import Settings
 from ferrule.telemetry import Telemetry
@@ -279,7 +279,7 @@ class StepRunner:
 
     async def _call_with(self, step: _Step, call: functools.partial[Any]) -> Any:
         step.in_thread = not is_async(call)
-        value = await self.threads.run(call) if step.in_thread else call()
+        value = await self.threads.run(lambda: call_and_read(call)) if step.in_thread else call()
         step.in_thread = False
         try:
             return await value if inspect.isawaitable(value) else value

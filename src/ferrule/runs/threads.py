@@ -4,11 +4,13 @@ import asyncio
 import collections
 import contextvars
 import functools
+import inspect
+import io
 import logging
 import queue
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -128,6 +130,13 @@ class Threads:
             delay = left if left > 0 else self._stall_seconds
             loop = asyncio.get_running_loop()
             self._timer = loop.call_later(delay, self._watch, context=contextvars.Context())
+
+
+def call_and_read(fn: Callable[[], Any]) -> Any:
+    """The function's value, with an iterator read into a list: a cursor works only on its own thread."""
+    value = fn()
+    is_lazy = isinstance(value, Iterator) and not (isinstance(value, io.IOBase) or inspect.isawaitable(value))
+    return list(value) if is_lazy else value
 
 
 def _guarded(fn: Callable[[], T]) -> T:
