@@ -69,6 +69,7 @@ def test_a_flaw_costs_only_its_server_and_the_file_never_starts_itself(tmp_path,
         "good": {"command": "x"},
         "keyless": {"url": "https://example.com", "headers": {"Authorization": "Bearer ${env:NO_SUCH_KEY}"}},
         "empty": {},
+        "wide": {"command": "x", "envFile": str(saved(tmp_path / "wide.env", "A=1", "utf-16"))},
         "quoted": {"command": "x", "disabled": "true"},
         "unlisted": {"command": "x", "disabledTools": "die"},
         "itself": {"command": "ferrule", "args": ["run", "./mcp.json"]},
@@ -76,6 +77,7 @@ def test_a_flaw_costs_only_its_server_and_the_file_never_starts_itself(tmp_path,
     [(server, prefix)] = read_servers(saved(tmp_path / "mcp.json", {"mcpServers": servers}))
     assert (server.name, prefix) == ("good", "good_")
     assert "'keyless' is left out: it needs the environment variable NO_SUCH_KEY" in caplog.text
+    assert "wide.env looks like UTF-16" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -160,3 +162,19 @@ def test_tools_that_the_file_turns_off_are_neither_listed_nor_callable(tmp_path)
         assert {"add", "who", "die", "greet"} & {tool["name"] for tool in client.list_tools()} == {"add"}
         with pytest.raises(RequestError, match="who"):
             client.call("who")
+
+
+def test_lists_have_the_files_order_whichever_server_starts_first(tmp_path):
+    child = {"command": sys.executable, "env": {"LEDGER": "ledger"}, "includeTools": ["add"]}
+    held = (
+        "import os, runpy, time\nwhile not os.path.exists('go'): time.sleep(0.02)\n"
+        f"runpy.run_path({upstream.__file__!r}, run_name='__main__')"
+    )
+    servers = {"slow": child | {"args": ["-c", held]}, "quick": child | {"args": [upstream.__file__]}}
+    app = App.from_config(saved(tmp_path / "mcp.json", {"mcpServers": servers}))
+    with Client(app) as client:
+        eventually(lambda: "quick_add" in app.catalog.tools)
+        (tmp_path / "go").touch()
+        eventually(lambda: "slow_add" in app.catalog.tools)
+        names = [tool["name"] for tool in client.list_tools()]
+    assert [name for name in names if name.endswith("_add")] == ["slow_add", "quick_add"]

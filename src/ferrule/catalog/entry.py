@@ -55,6 +55,8 @@ class Entry:
 
     kind: Literal["tool", "resource", "prompt"]
     takes_uploads = False
+    source_number = 0
+    """Lists are sorted by it, so that their order does not depend on which source answered first."""
     _arguments: Arguments | CustomArguments
 
     def __init__(self, fn: Callable[..., Any], name: str, subject: str, options: Options) -> None:

@@ -39,8 +39,11 @@ class CatalogSummary:
             "resourceTemplates": catalog.templates,
         }
         self.entries = catalog.entries()
-        self.lists = {name: [e for e in table.values() if e.listed] for name, table in tables.items()}
-        self.searchable = [tool for tool in catalog.tools.values() if tool.listed] if searching else []
+        self.lists = {
+            name: sorted((e for e in table.values() if e.listed), key=lambda e: e.source_number)
+            for name, table in tables.items()
+        }
+        self.searchable = [e for e in self.lists["tools"] if isinstance(e, Tool)] if searching else []
         if searching:
             own = [catalog.tools[name] for name in (SEARCH_TOOL, CALL_TOOL) if name in catalog.tools]
             self.lists["tools"] = [*own, *(tool for tool in self.searchable if tool.pinned)]

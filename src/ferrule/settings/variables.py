@@ -93,7 +93,7 @@ def _address(host: str, place: str) -> str:
 def _read(path: Path, known: Collection[str]) -> Iterator[tuple[str, str]]:
     from dotenv.parser import parse_stream
 
-    for binding in parse_stream(io.StringIO(_text(path), newline=None)):
+    for binding in parse_stream(io.StringIO(env_file_text(path), newline=None)):
         if binding.key is not None and binding.value is not None:
             yield binding.key, binding.value
         elif binding.error or binding.key is not None:
@@ -107,7 +107,8 @@ def _read(path: Path, known: Collection[str]) -> Iterator[tuple[str, str]]:
                 )
 
 
-def _text(path: Path) -> str:
+def env_file_text(path: Path) -> str:
+    """The text of a `.env` file, or a `SettingsError` that says how to save it."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_ENV_FILE_BYTES + 1)

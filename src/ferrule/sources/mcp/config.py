@@ -1,6 +1,7 @@
 """Reads the servers of a client's configuration file, such as `mcp.json`."""
 
 import dataclasses
+import io
 import json
 import logging
 import os
@@ -13,7 +14,8 @@ from typing import Any
 
 from dotenv import dotenv_values
 
-from ferrule.errors import DefinitionError
+from ferrule.errors import DefinitionError, SettingsError
+from ferrule.settings.variables import env_file_text
 from ferrule.sources import jsonc
 from ferrule.sources.mcp.entries import legal_name
 from ferrule.sources.mcp.server import Server, ServerOptions
@@ -49,7 +51,7 @@ def read_servers(file: Path) -> list[tuple[Server, str]]:
                 continue
             prefix = f"{legal_name(name.strip())}_" if len(entries) > 1 else ""
             servers.append((reader.server(name.strip(), _mapping(entry)), prefix))
-        except (_Unusable, DefinitionError) as error:
+        except (_Unusable, DefinitionError, SettingsError) as error:
             problems.append(f"{name!r} is left out: {str(error).rstrip('.')}")
     if not servers:
         problem = "; ".join(problems) or "it names no server that is enabled"
@@ -179,7 +181,7 @@ def _text(file: Path) -> str:
 
 
 def _env_file(path: Path) -> dict[str, str]:
-    values = dotenv_values(path, encoding="utf-8-sig") if path.is_file() else {}
+    values = dotenv_values(stream=io.StringIO(env_file_text(path), newline=None)) if path.is_file() else {}
     return {name: value for name, value in values.items() if value is not None}
 
 

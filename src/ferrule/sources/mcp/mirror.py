@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import logging
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
@@ -31,6 +32,8 @@ MAX_ENTRIES = 100_000
 MAX_PAGES = 10_000
 MAX_LINKED = 10_000
 
+_numbers = itertools.count(1)
+
 # By the key of a list's result: its capability, its method and its kind of entry.
 _LISTS: dict[str, tuple[str, str, Kind]] = {
     "tools": ("tools", "tools/list", ForwardedTool),
@@ -53,6 +56,7 @@ class Mirror:
     def __init__(self, module: Module, server: Server, prefix: str = "") -> None:
         self.capabilities: Json = {}
         self._module, self._server, self._prefix = module, server, prefix
+        self._number = next(_numbers)
         self._instructions: str | None = None
         self._loops: dict[asyncio.AbstractEventLoop, _OnLoop] = {}
         self._shown: dict[str, dict[str, tuple[Json, Entry | None]]] = {key: {} for key in _LISTS}
@@ -190,7 +194,7 @@ class Mirror:
             entry = kind(self, listing, self._prefix)
             # The SDK would refuse every client's whole list for this one entry.
             validate_server_result(method, LATEST_HANDSHAKE_VERSION, {key: [entry.listing(modern=False)]})
-            entry.listed = listed
+            entry.listed, entry.source_number = listed, self._number
             self._module.catalog.add(entry)
         except (DefinitionError, AttributeError, KeyError, TypeError, ValueError) as error:
             logger.warning("%r of the server %r is left out: %s", name, self._server.name, error)
