@@ -7,7 +7,7 @@ import pytest
 from pydantic import Field
 
 from ferrule import App, Image
-from ferrule.testing import Client
+from ferrule.testing import Client, RequestError
 
 app = App("inputs")
 
@@ -27,6 +27,11 @@ def pages():
 @app.resource("shop://{aisle}{?labels}")
 def shop(aisle: list[str], labels: list[str] | None = None) -> list[list[str] | None]:
     return [aisle, labels]
+
+
+@app.resource("find://all?kind=book{&page,labels}")
+def find(page: int = 1, labels: list[str] | None = None) -> str:
+    return f"{page} {labels}"
 
 
 @pytest.fixture(scope="module")
@@ -59,3 +64,10 @@ def test_content_may_come_from_a_generator(client):
 )
 def test_lists_in_uris(client, uri, expected):
     assert client.read(uri).value == expected
+
+
+def test_values_after_a_fixed_query_are_optional_and_in_any_order(client):
+    assert client.read("find://all?kind=book").text == "1 None"
+    assert client.read("find://all?labels=a,b&kind=book&page=2").text == "2 ['a', 'b']"
+    with pytest.raises(RequestError, match="not found"):
+        client.read("find://all?kind=film&page=2")

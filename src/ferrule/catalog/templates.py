@@ -11,6 +11,7 @@ from ferrule.catalog.schemas import Schema, branches
 from ferrule.errors import DefinitionError
 
 _EXPRESSION = re.compile(r"\{([+#./;?&]?)([^{}]*)\}")
+_AFTER_FIXED_QUERY = re.compile(r"([^?]*)\?([^{}]+)\{&([^{}]+)\}")
 # Stands for a separator between the items of a list while the SDK decodes them. It is not a character.
 _MARK = "\uffff"
 
@@ -26,6 +27,11 @@ class Template:
         self._spelling: dict[str, str] = {}
         self._separators: dict[str, str] = {}
         simplified = _EXPRESSION.sub(self._simplify, uri)
+        self._fixed_pairs: set[str] = set()
+        # In `x?fixed=1{&a,b}` the SDK would require both values, in that order.
+        parts = _AFTER_FIXED_QUERY.fullmatch(simplified)
+        if parts and set(parts[3].split(",")).isdisjoint(schema.get("required", ())):
+            simplified, self._fixed_pairs = f"{parts[1]}{{?{parts[3]}}}", set(parts[2].split("&"))
         try:
             self._matcher = UriTemplate.parse(simplified)
         except InvalidUriTemplate as error:
@@ -44,6 +50,8 @@ class Template:
 
     def match(self, uri: str) -> dict[str, Any] | None:
         """The decoded values, or None if the URI is not this template's."""
+        if self._fixed_pairs and not self._fixed_pairs.issubset(_pairs(uri)):
+            return None
         marked = re.sub("%2[Ff]", quote(_MARK + "s"), uri) if self._marks_slashes else uri
         # The SDK ends a value at a comma, which may also be the template's own text.
         spellings = [marked, marked.replace(",", quote(_MARK + "c"))] if "," in uri else [marked]
@@ -90,7 +98,7 @@ class Template:
     def _query_values(self, uri: str) -> dict[str, Any]:
         # Not parse_qs: outside HTML forms "+" is no space, and a list is split before it is decoded.
         sent: dict[str, list[str]] = {}
-        for pair in filter(None, uri.partition("#")[0].partition("?")[2].split("&")):
+        for pair in (pair for pair in _pairs(uri) if pair and pair not in self._fixed_pairs):
             key, _, text = pair.partition("=")
             # axios, PHP and Rails write a list as `labels[]=a&labels[]=b`.
             sent.setdefault(unquote(key).removesuffix("[]"), []).append(text)
@@ -121,6 +129,10 @@ def _could_escape(value: Any) -> bool:
     return isinstance(value, str) and (
         "\0" in value or contains_path_traversal(value) or is_absolute_path(value)
     )
+
+
+def _pairs(uri: str) -> list[str]:
+    return uri.partition("#")[0].partition("?")[2].split("&")
 
 
 def _is_json_array(text: str) -> bool:
