@@ -175,3 +175,13 @@ def test_a_tool_of_another_server():
         with Client(front) as client:
             assert client.call("search", {"text": "x"}, answers=[True]).value == {"q": "x", "tenant": "t"}
             assert client.call("search", {"tenant": "other"}).is_error
+
+
+def test_an_edit_of_a_name_that_no_loader_can_bring_is_refused():
+    module = Module("later")
+
+    @module.loader
+    async def load(): ...
+
+    with pytest.raises(DefinitionError, match="no tool can have that name"):
+        module.edit("get env", scopes=["admin"])

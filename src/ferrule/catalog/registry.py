@@ -230,6 +230,9 @@ class Catalog:
             changes = []
             if (tool := self.tools.get(edit.tool)) is not None:
                 changes = self._replace(tool, edit.apply(tool))
+            elif not _NAME.fullmatch(edit.tool):
+                fix = "Give the name that `ferrule list` shows, where other characters have become '_'"
+                raise DefinitionError(edit.subject, "no tool can have that name", fix)
             elif not self.loaders:
                 close = difflib.get_close_matches(edit.tool, self.tools, 3)
                 fix = f"Did you mean {' or '.join(close)}" if close else "Declare or include it first"
