@@ -153,7 +153,7 @@ class Executor:
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
             error = error.exceptions[0]
         if isinstance(error, MCPError):
-            return Failed(error)
+            return Failed(faults.sendable(error))
         if isinstance(error, StoreError):
             return Failed(faults.store_failed(error))
         if isinstance(error, faults.CannotAsk) and call.requester.modern:

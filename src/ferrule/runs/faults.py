@@ -1,5 +1,6 @@
 """What a client is told when something goes wrong. Detail that may be secret goes only to the log."""
 
+import contextlib
 import logging
 import secrets
 import traceback
@@ -8,8 +9,10 @@ from typing import Any
 
 from mcp import MCPError
 from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, MISSING_REQUIRED_CLIENT_CAPABILITY
+from pydantic_core import to_jsonable_python
 
-from ferrule.errors import FORBIDDEN, LIMIT_REACHED, StoreError, StoreUnavailable, ToolError
+from ferrule.catalog.json_values import clean_text, json_value
+from ferrule.errors import FORBIDDEN, LIMIT_REACHED, ResultError, StoreError, StoreUnavailable, ToolError
 
 logger = logging.getLogger("ferrule.runs")
 
@@ -39,6 +42,19 @@ def is_for_the_model(error: BaseException) -> bool:
         kind.__name__ in _PORTED_ERRORS and kind.__module__.partition(".")[0] in _PORTED_FROM
         for kind in type(error).__mro__
     )
+
+
+def sendable(error: MCPError) -> MCPError:
+    """The error in a form that JSON can carry. A transport that cannot write it would lose the id."""
+    with contextlib.suppress(ValueError):
+        error.error.model_dump_json()
+        return error
+    try:
+        data = json_value(to_jsonable_python(error.data, inf_nan_mode="null", fallback=str))
+    except (ValueError, ResultError) as problem:
+        data = None
+        report("Writing an MCPError's data", problem, with_traceback=False)
+    return MCPError(error.code, clean_text(error.message), data)
 
 
 def missing_capability(message: str, required: dict[str, Any]) -> MCPError:

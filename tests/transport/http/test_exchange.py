@@ -54,6 +54,10 @@ def shop():
         raise MCPError(code, "No", {"why": None}) if code else ToolError("No")
 
     @app.tool
+    async def refuse_oddly(data: str) -> str:
+        raise MCPError(7, "No\udc80", {"why": ValueError("too low") if data == "object" else b"\xff"})
+
+    @app.tool
     async def talk(ctx: Context) -> list[str | None]:
         await ctx.progress(1)
         await ctx.progress(2, 2.5, "é\n")
@@ -85,6 +89,7 @@ def requests():
         ("parts", {"text": "é\u2028😀"}),
         *(("refuse", {"code": code}) for code in (0, 7, -32600, -32601, -32602, -32603, -32021, -32700)),
         *(("same", {"value": value}) for value in ODD),
+        ("refuse_oddly", {"data": "object"}),
         ("large", {}),
         ("talk", {}),
         ("routed", {"region": "eu"}),
@@ -158,6 +163,16 @@ def test_a_task_looks_the_same_either_way(serve, connect, monkeypatch):
     short = answers()
     the_long_way(monkeypatch)
     assert answers() == short
+
+
+@pytest.mark.parametrize("version", [MODERN, LEGACY])
+def test_an_error_that_json_cannot_hold_keeps_its_id_and_code(serve, http, version):
+    url = serve(shop())
+    for data, sent in (("object", {"data": {"why": "too low"}}), ("bytes", {})):
+        headers, body = request("tools/call", {"name": "refuse_oddly", "arguments": {"data": data}}, version)
+        status, _, [response] = answer(http, url, headers, body)
+        assert (status, response["id"]) == (200, body["id"])
+        assert response["error"] == {"code": 7, "message": "No\ufffd", **sent}
 
 
 @pytest.mark.parametrize("seed", [None, 1, 2])
