@@ -132,6 +132,16 @@ async def test_a_job_and_its_task_are_stored_together_or_not_at_all(opened, post
     assert postgres.sql(jobs, url) == "export|kept"
 
 
+async def test_a_cancelled_task_loses_its_job_whether_or_not_a_worker_holds_it(opened, postgres, url):
+    store = await opened()
+    for name in ("held", "released", "queued", "kept"):
+        await create(store, name)
+    _, released = await store.claim_tasks(["export"], 2, 3600)
+    await store.release(released.lease, 3600)
+    await asyncio.gather(*(move(store, name, "cancelled") for name in ("held", "released", "queued")))
+    assert postgres.sql(f"SELECT dedupe_key FROM {store.schema}.pgqueuer", url) == "kept"
+
+
 async def test_a_bad_call_does_not_fail_those_that_share_its_commit(opened):
     store = await opened()
     calls = (create(store, name, owner=name) for name in ("a", "nul \0", "c"))

@@ -38,6 +38,7 @@ DO $$ DECLARE _id text; BEGIN
 END $$;
 
 ALTER TABLE tasks DROP job;
+ALTER TABLE tasks ADD job bigint;
 ALTER TABLE meta DROP unfinished;
 DROP TABLE owners;
 DROP SEQUENCE current_turn;

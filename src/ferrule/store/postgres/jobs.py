@@ -33,6 +33,7 @@ class Jobs:
     """One app's jobs. Each method takes the connection of the caller's transaction."""
 
     def __init__(self, schema: str) -> None:
+        # `Queries` takes a schema only through these, from the module that PgQueuer's upgrade guide names.
         # The constructor would read PGQUEUER_* and bare names such as QUEUE_TABLE from the environment.
         # Its tables all stay in the WAL: PostgreSQL 15 can break an unlogged one's sequence in a failover.
         self._names = names = DBSettings.model_construct(db_schema=schema)
@@ -56,8 +57,10 @@ class Jobs:
         """End and queue the jobs that a function's `_with_jobs` names, and return its result."""
         result, ended, queued = reply
         if ended:
+            jobs = [job for _, job in ended if job is not None]
+            jobs += await self._find(connection, list({task_id for task_id, job in ended if job is None}))
             await self.queries(connection).log_jobs(
-                [(Job.model_construct(id=job), "successful", None) for job in ended]
+                [(Job.model_construct(id=job), "successful", None) for job in jobs]
             )
         if queued:
             ids, tools, turns, delays = map(list, zip(*queued, strict=True))
@@ -70,6 +73,15 @@ class Jobs:
                 on_conflict="skip",
             )
         return result
+
+    async def _find(self, connection: Connection, ids: list[str]) -> list[JobId]:
+        """The jobs of tasks that no worker holds. An enqueue that meets a job with its key gives that job."""
+        if not ids:
+            return []
+        count = len(ids)
+        return await self.queries(connection).enqueue(
+            [""] * count, [None] * count, [-_TURNS] * count, dedupe_key=[*ids], on_conflict="update_priority"
+        )
 
     async def promote(self, connection: Connection, tasks: Sequence[tuple[str, str]]) -> None:
         """Move the jobs of these ids and tools to the head of the queue."""
@@ -89,14 +101,14 @@ class Jobs:
         caps: Mapping[str, int],
         limit: int,
         stale: float | None,
-    ) -> list[str]:
-        """The ids of the next tasks, among them those whose last heartbeat is `stale` seconds old."""
+    ) -> dict[str, JobId]:
+        """The next tasks and their jobs, among them those whose last heartbeat is `stale` seconds old."""
         entrypoints = {
             QueueEntrypoint(tool): EntrypointExecutionParameter(caps.get(tool, 0)) for tool in tools
         }
         timeout = _NEVER if stale is None else timedelta(seconds=stale)
         jobs = await self.queries(connection).dequeue(limit, entrypoints, self._manager, None, timeout)
-        return [job.payload.decode() for job in jobs if job.payload]
+        return {job.payload.decode(): job.id for job in jobs if job.payload}
 
     async def keep_alive(self, connection: Connection, jobs: list[JobId]) -> None:
         """Send the jobs' heartbeat."""

@@ -91,20 +91,22 @@ END $$;
 -- Leases the tasks whose jobs were just dequeued, up to `_max_bytes` of them, and puts the others back.
 -- Gives [task, token, journal] for each. Once `_reply_bytes` are used up, tasks are brief and journals null.
 CREATE FUNCTION lease_tasks(
-    _ids text[], _seconds float8, _skip text[], _tools text[], _full boolean, _reply_bytes bigint, _max_bytes bigint
+    _ids text[], _jobs bigint[], _seconds float8, _skip text[], _tools text[], _full boolean,
+    _reply_bytes bigint, _max_bytes bigint
 ) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     _id text;
+    _job bigint;
     _task tasks;
     _locked boolean;
     _size bigint;
     _journal json;
     _turn bigint;
     _claims json[] := '{}';
-    _ended text[];
+    _ended json[];
     _queued text[];
 BEGIN
-    FOREACH _id IN ARRAY _ids LOOP
+    FOR _id, _job IN SELECT * FROM unnest(_ids, _jobs) LOOP
         SELECT * INTO _task FROM tasks WHERE id = _id FOR UPDATE SKIP LOCKED;
         _locked := FOUND;
         IF NOT _locked THEN
@@ -114,17 +116,17 @@ BEGIN
         CONTINUE WHEN _task.token IS NOT NULL AND (_task.free_at > clock() OR NOT _locked);
         -- Whoever has the row may be resuming the task, and counting on the job that is there.
         IF _task.id IS NULL OR (_locked AND _task.status <> 'working') THEN
-            _ended := _ended || _id;
+            _ended := _ended || json_build_array(_id, _job);
         ELSIF NOT _locked OR _task.owner = ANY (_skip) OR _max_bytes <= 0 THEN
-            _ended := _ended || _id;
+            _ended := _ended || json_build_array(_id, _job);
             _queued := _queued || _id;
             IF _task.token IS NOT NULL THEN
                 -- Its slot under a cap is given up, so its last worker may not come back.
-                UPDATE tasks SET token = gen_random_uuid() WHERE id = _id;
+                UPDATE tasks SET token = gen_random_uuid(), job = NULL WHERE id = _id;
             END IF;
         ELSE
             UPDATE tasks SET
-                token = gen_random_uuid(), free_at = after(_seconds), lease_seconds = _seconds,
+                token = gen_random_uuid(), job = _job, free_at = after(_seconds), lease_seconds = _seconds,
                 attempts = attempts + 1, crashes = crashes + (token IS NOT NULL)::integer
             WHERE id = _id RETURNING * INTO _task;
             _turn := greatest(_turn, _task.turn);
@@ -158,13 +160,14 @@ DECLARE
     _id text;
     _token text;
     _lost json[] := '{}';
-    _held text[];
+    _job bigint;
+    _held bigint[] := '{}';
 BEGIN
     FOR _id, _token IN SELECT * FROM unnest(_ids, _tokens) AS lease(id, token) ORDER BY id COLLATE "C" LOOP
         UPDATE tasks SET free_at = after(_seconds), lease_seconds = _seconds
-        WHERE id = _id AND token IS NOT DISTINCT FROM _token;
+        WHERE id = _id AND token IS NOT DISTINCT FROM _token RETURNING job INTO _job;
         IF FOUND THEN
-            _held := _held || _id;
+            _held := _held || _job;
         ELSE
             UPDATE runs SET leased_until = after(_seconds)
             WHERE id = _id AND token = _token AND greatest(leased_until, kept_until) > clock();
@@ -173,15 +176,18 @@ BEGIN
             _lost := _lost || json_build_array(_id, _token);
         END IF;
     END LOOP;
-    RETURN json_build_array(_lost, _job_ids(_held));
+    RETURN json_build_array(_lost, array_remove(_held, NULL));
 END $$;
 
 CREATE FUNCTION release_lease(_id text, _token text, _delay float8) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    _job bigint;
 BEGIN
-    UPDATE tasks SET token = NULL, free_at = after(_delay) WHERE id = _id AND token IS NOT DISTINCT FROM _token;
+    SELECT job INTO _job FROM tasks WHERE id = _id AND token IS NOT DISTINCT FROM _token FOR UPDATE;
     IF FOUND THEN
+        UPDATE tasks SET token = NULL, job = NULL, free_at = after(_delay) WHERE id = _id;
         PERFORM _send(ARRAY['work ']);
-        RETURN _with_jobs(NULL, ARRAY[_id], ARRAY[_id]);
+        RETURN _with_jobs(NULL, ARRAY[json_build_array(_id, _job)], ARRAY[_id]);
     END IF;
     UPDATE runs SET token = NULL, leased_until = 0 WHERE id = _id AND token = _token;
     RETURN _with_jobs(NULL, NULL, NULL);

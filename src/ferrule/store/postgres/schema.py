@@ -67,9 +67,9 @@ async def migrate(database: Database, schema: str, jobs: Jobs) -> str:
         if found < FORMAT:
             await _install(connection, schema, jobs, found)
         else:
-            # PgQueuer's own `upgrade` takes a session's lock, which a pooler in transaction mode would lose.
+            # `upgrade` runs the same plan under a session's lock, which a pooler in transaction mode loses.
             for statement in await plan(connection):
-                await connection.execute(statement.replace(" CONCURRENTLY ", " "))
+                await connection.execute(statement)
         await jobs.disable_notifications(connection)
         return (await _identify(connection, schema))[1]
 

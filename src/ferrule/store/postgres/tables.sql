@@ -35,7 +35,7 @@ CREATE TABLE IF NOT EXISTS journals (
 );
 
 -- A working task has a PgQueuer job, a `turn` and a `free_at`: when it was queued, or when its delay or its
--- lease ends. `token` says who may write.
+-- lease ends. `token` says who may write. `job` is the id that the dequeue gave, while the task is leased.
 CREATE TABLE IF NOT EXISTS tasks (
     id text COLLATE "C" PRIMARY KEY,
     owner text NOT NULL,
@@ -53,6 +53,7 @@ CREATE TABLE IF NOT EXISTS tasks (
     owner_digest bytea NOT NULL,
     turn bigint,
     token text,
+    job bigint,
     free_at float8,
     lease_seconds float8,
     due_at float8,

@@ -142,12 +142,11 @@ class PostgresTaskQueue(Functions, TaskQueue):
                     if not (wanted := len(first)):
                         return []
                     await self._jobs.promote(connection, first)
-            if not (ids := await self._jobs.dequeue(connection, found, capped, wanted, stale)):
+            if not (jobs := await self._jobs.dequeue(connection, found, capped, wanted, stale)):
                 return []
-            options = seconds, skip, found, len(ids) == limit, CLAIM_REPLY_BYTES, CLAIM_BYTES
-            return await self._jobs.apply(
-                connection, await self._call_on(connection, "lease_tasks", ids, *options)
-            )
+            options = seconds, skip, found, len(jobs) == limit, CLAIM_REPLY_BYTES, CLAIM_BYTES
+            leased = await self._call_on(connection, "lease_tasks", [*jobs], [*jobs.values()], *options)
+            return await self._jobs.apply(connection, leased)
 
         granted = await self._database.use(claim, transaction=True)
         claims = [Claim(_task(f), Lease(f[0], token), journal) for f, token, journal in granted if len(f) > 2]

@@ -1,26 +1,20 @@
 -- Tasks' records, and the times and signals that wake them.
 --
--- No function writes to PgQueuer's queue. One that needs jobs ended or queued returns `_with_jobs`, and the
--- store has PgQueuer do that in the same transaction.
+-- No function reads or writes PgQueuer's queue. One that needs jobs ended or queued returns `_with_jobs`, and
+-- the store has PgQueuer do that in the same transaction.
 --
 -- Locks are taken in this order: names, then tasks by id, then jobs. A claim takes jobs first, and so never
 -- waits for a task. Replies are small, since one that a frozen process does not read would keep its locks.
 
-CREATE FUNCTION _with_jobs(_result json, _ended text[], _queued text[]) RETURNS json LANGUAGE plpgsql AS $$
+-- `_ended` has [task, job] pairs, where the job may be null. `_queued` has tasks.
+CREATE FUNCTION _with_jobs(_result json, _ended json[], _queued text[]) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN json_build_array(_result, _job_ids(_ended), ARRAY(
+    RETURN json_build_array(_result, coalesce(_ended, '{}'), ARRAY(
         SELECT queued FROM unnest(_queued) AS task, LATERAL (
             SELECT json_build_array(id, tool, coalesce(turn, 0), greatest(free_at - clock(), 0))
             FROM tasks WHERE id = task LIMIT 1
         ) AS found(queued)
     ));
-END $$;
-
-CREATE FUNCTION _job_ids(_tasks text[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN ARRAY(
-        SELECT id FROM pgqueuer WHERE dedupe_key = ANY (_tasks COLLATE "default") AND status IN ('queued', 'picked')
-    );
 END $$;
 
 -- The fields of `Task`. If its text is over `_max_bytes`, only its id and that size.
@@ -147,7 +141,7 @@ DECLARE
     _woken boolean;
     _crashes integer;
     _results json[] := array_fill(NULL::json, ARRAY[json_array_length(_calls)]);
-    _ended text[];
+    _ended json[];
     _queued text[];
     _wake text[];
     _events text[];
@@ -163,7 +157,7 @@ BEGIN
         id text, revision integer, token text, status text, message text, detail text, expires_at float8,
         now float8, due_at float8, signals json, errored boolean
     )) WITH ORDINALITY ORDER BY id COLLATE "C", ordinality LOOP
-        SELECT status, tool, owner_digest, revision, token, attempts, crashes, signals INTO _old
+        SELECT status, tool, owner_digest, revision, token, job, attempts, crashes, signals INTO _old
         FROM tasks WHERE id = _call.id FOR UPDATE;
         CONTINUE WHEN NOT FOUND OR _old.revision <> _call.revision
             OR (_call.token IS NOT NULL AND _old.token IS DISTINCT FROM _call.token);
@@ -173,7 +167,7 @@ BEGIN
             status = _call.status, message = _call.message, detail = _call.detail, expires_at = _call.expires_at,
             updated_at = _call.now, revision = revision + 1, due_at = _call.due_at, signals = _call.signals,
             errored = _call.errored, crashes = _crashes,
-            token = CASE WHEN _working THEN token END,
+            token = CASE WHEN _working THEN token END, job = CASE WHEN _working THEN job END,
             free_at = CASE WHEN _working THEN coalesce(free_at, clock()) END,
             turn = CASE WHEN _working THEN coalesce(turn, _first_turn(tool)) END
         WHERE id = _call.id;
@@ -188,7 +182,7 @@ BEGIN
                 _queued := _queued || _call.id;
                 _work := true;
             ELSIF _old.status = 'working' THEN
-                _ended := _ended || _call.id;
+                _ended := _ended || json_build_array(_call.id, _old.job);
                 IF _old.token IS NOT NULL THEN
                     _freed := array_remove(_freed, _old.tool) || _old.tool;
                 END IF;
