@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import os
+import signal
 
 import hypothesis
 import pytest
@@ -17,6 +18,8 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+# A shell starts a background job with SIGINT ignored, and the processes that get a Ctrl-C would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -16,9 +16,10 @@ from opentelemetry.trace import TracerProvider
 from starlette.types import Receive, Scope, Send
 
 from ferrule.errors import DefinitionError, SettingsError
+from ferrule.event_loop import running_loop
 from ferrule.module import Module
 from ferrule.runs.approvals import ApprovalRequest
-from ferrule.runs.awaiting import Done, running_loop
+from ferrule.runs.awaiting import Done
 from ferrule.runs.signals import channel_of
 from ferrule.runtime import AppDefinition, Runtime
 from ferrule.settings import Settings, SettingsOptions, load_settings

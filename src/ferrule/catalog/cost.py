@@ -3,7 +3,7 @@
 import json
 
 
-def size_of(value: object) -> int:
+def compact_size(value: object) -> int:
     """The bytes that a value takes as compact JSON."""
     return len(json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode(errors="replace"))
 

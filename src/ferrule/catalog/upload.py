@@ -14,6 +14,7 @@ from urllib.parse import unquote, unquote_to_bytes
 from pydantic_core import core_schema
 
 from ferrule.catalog.content import BINARY
+from ferrule.event_loop import running_loop
 
 ASK = "ask"
 """The argument that has the user upload a file."""
@@ -23,13 +24,6 @@ _NOT_IN_A_NAME = re.compile('[<>:"|?*\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u206
 _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\.|$)", re.IGNORECASE)
 _MEDIA_TYPE = re.compile(r"[\w.+-]{1,127}/[\w.+-]{1,127}", re.ASCII)
 _HOW = f'Give "{ASK}" to have the user upload it, or a small file as data:TYPE;name=NAME;base64,DATA'
-
-
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +37,7 @@ class Upload:
     source: Callable[[], AsyncIterator[bytes]] | None = dataclasses.field(repr=False, compare=False)
     """None until the user has been asked."""
     _loop: asyncio.AbstractEventLoop | None = dataclasses.field(
-        default_factory=_running_loop, repr=False, compare=False
+        default_factory=running_loop, repr=False, compare=False
     )
 
     def __post_init__(self) -> None:
@@ -69,7 +63,7 @@ class Upload:
             async for piece in self.stream():
                 copy.write(piece)
 
-        if self._loop is None or _running_loop() is not None:
+        if self._loop is None or running_loop() is not None:
             raise RuntimeError("Upload.open() blocks. In an `async def`, use stream() or read().")
         copy = tempfile.TemporaryFile()  # noqa: SIM115
         asyncio.run_coroutine_threadsafe(fill(copy), self._loop).result()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import httpx2
 
-from ferrule.catalog.cost import size_of, tokens_in
+from ferrule.catalog.cost import compact_size, tokens_in
 from ferrule.cli import targets
 from ferrule.cli.connection import ANSWER_SECONDS, Endpoint, Refused, connect, in_process, read_list, remote
 from ferrule.cli.context_checks import missing_members, newly_imported
@@ -121,7 +121,7 @@ def _declared(app: "App", modern: bool) -> Lists:
 
 def _review(report: Report, server: str, eras: list[Lists]) -> None:
     lists = eras[0]
-    size = size_of(lists["tools"])
+    size = compact_size(lists["tools"])
     report.catalog = {key: len(entries) for key, entries in lists.items()}
     report.catalog |= {"toolBytes": size, "toolTokens": tokens_in(size)}
     nouns = ("tool", "resource", "template", "prompt")

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import jsonschema
 
-from ferrule.catalog.cost import size_of, tokens_in
+from ferrule.catalog.cost import compact_size, tokens_in
 from ferrule.cli.arguments import properties_of
 
 MAX_NAME = 64
@@ -47,8 +47,10 @@ def review(server: str, tools: list[dict[str, Any]]) -> Iterator[Finding]:
         yield Finding(
             "warning", "tools", f"Some clients take at most {MAX_TOOLS} tools, from all servers together."
         )
-    if tokens_in(size_of(tools)) > LARGE_TOKENS:
-        largest = ", ".join(str(tool.get("name")) for tool in sorted(tools, key=size_of, reverse=True)[:3])
+    if tokens_in(compact_size(tools)) > LARGE_TOKENS:
+        largest = ", ".join(
+            str(tool.get("name")) for tool in sorted(tools, key=compact_size, reverse=True)[:3]
+        )
         yield Finding(
             "warning", "tools", f"They fill over {LARGE_TOKENS:,} tokens of context. Largest: {largest}."
         )

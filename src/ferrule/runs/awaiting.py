@@ -1,11 +1,11 @@
 """Keeps a missing `await` from passing for an answer, and lets threads call what the loop must do."""
 
-import asyncio
 import functools
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, ParamSpec, TypeVar
 
 from ferrule.errors import DefinitionError
+from ferrule.event_loop import running_loop
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -51,14 +51,6 @@ class Done(Coroutine[Any, Any, None]):
 
     def close(self) -> None:
         pass
-
-
-def running_loop() -> asyncio.AbstractEventLoop | None:
-    """The event loop of this thread, if one is running."""
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
 
 
 def require_loop(name: str) -> None:

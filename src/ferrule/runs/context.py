@@ -18,10 +18,11 @@ from pydantic_core import to_jsonable_python
 from ferrule.caller import Caller, load_caller
 from ferrule.catalog import Injected, Tool, clean_text
 from ferrule.errors import Declined, DefinitionError
+from ferrule.event_loop import running_loop
 from ferrule.runs.approvals import Approvals, ApprovalSchedule
 from ferrule.runs.asking import NO_FALLBACK, Asker, form, read_yes_or_no
 from ferrule.runs.attempt import Attempt, Refusal, current_step
-from ferrule.runs.awaiting import Done, must_be_awaited, require_loop, running_loop
+from ferrule.runs.awaiting import Done, must_be_awaited, require_loop
 from ferrule.runs.call import Call, ClientInfo, Trace
 from ferrule.runs.clock import Duration, seconds_of
 from ferrule.runs.forms import form_schema, read_form
@@ -29,7 +30,7 @@ from ferrule.runs.journal import digest
 from ferrule.runs.outcomes import Detach, Stop
 from ferrule.runs.questions import ANSWER_TYPES, YES_OR_NO
 from ferrule.runs.retries import RetrySchedule, Step
-from ferrule.runs.signals import adapter_for, channel_of
+from ferrule.runs.signals import channel_of, signal_adapter
 from ferrule.runs.steps import Schedule, StepRunner
 from ferrule.runs.waits import Waits, WaitSchedule
 
@@ -183,7 +184,7 @@ class Context(Injected):
     ) -> Coroutine[Any, Any, Any]:
         """The value of this run's next signal of this name, or `TimeoutError`. A task is parked."""
         require_loop("ctx.wait_for")
-        adapter, seconds = adapter_for(type), None if timeout is None else seconds_of(timeout, "timeout")
+        adapter, seconds = signal_adapter(type), None if timeout is None else seconds_of(timeout, "timeout")
         schedule, step = self._wait(f"the signal {name!r}", seconds, channel_of(name), adapter)
         return schedule.value(step)
 

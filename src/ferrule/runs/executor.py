@@ -15,6 +15,7 @@ from mcp_types import INTERNAL_ERROR, INVALID_PARAMS
 from ferrule.caller import Caller
 from ferrule.catalog import Tool, clean_text
 from ferrule.errors import ArgumentError, DefinitionError, NotFound, StoreError, ToolError
+from ferrule.event_loop import Background
 from ferrule.runs import faults
 from ferrule.runs.access import Access, has_context
 from ferrule.runs.approvals import Approvals
@@ -71,7 +72,7 @@ class Executor:
     results: Results
     telemetry: Telemetry
     provider_token: Callable[[Caller | None], Awaitable[str]] | None = None
-    _stopping: set[asyncio.Task[Any]] = dataclasses.field(default_factory=set)
+    _stopping: Background = dataclasses.field(default_factory=Background)
 
     def is_plain(self, call: Call) -> bool:
         """Whether the call needs no attempt: it has no context, dependencies, middleware or timeout."""
@@ -136,8 +137,7 @@ class Executor:
 
     async def close(self) -> None:
         """Give the handlers that were stopped a moment for their clean-up."""
-        if self._stopping:
-            await asyncio.wait(self._stopping, timeout=_CLEAN_UP_SECONDS)
+        await self._stopping.wait(_CLEAN_UP_SECONDS)
 
     def check_arguments(self, call: Call) -> Completed | Failed | None:
         """Refuse bad arguments ahead of a task, unless middleware, which runs in it, may correct them."""
@@ -221,7 +221,6 @@ class Executor:
     def _interrupt(self, attempt: Attempt, task: asyncio.Task[Any], reason: Stop) -> None:
         attempt.interrupt(reason, steps=isinstance(reason, Cancel))
         self._stopping.add(task)
-        task.add_done_callback(self._stopping.discard)
 
     async def _conclude(self, call: Call, attempt: Attempt, task: asyncio.Task[Any]) -> Outcome:
         stop, log = attempt.stop, attempt.run.questions

@@ -125,7 +125,8 @@ class Links:
         """The page that the task waits for, for this client or else for the one that made the task."""
         if task.status not in PARKED:
             return None
-        stored, answerable = load_call(task.request), askable(task, capabilities)
+        stored = load_call(task.request)
+        answerable = askable(task, stored.answerable if capabilities is None else capabilities)
         headers = stored.headers if headers is None else headers
         wait = f'wait_for_task with task_id "{task.id}"'
         for question in open_questions(task):

@@ -25,6 +25,7 @@ from pydantic_core import to_jsonable_python
 from ferrule.caller import owner_of
 from ferrule.catalog import Tool
 from ferrule.errors import StoreError, ToolError
+from ferrule.event_loop import Background
 from ferrule.runs.attempt import Attempt
 from ferrule.runs.call import Call, OpenRequest, canonical
 from ferrule.runs.executor import Executor
@@ -129,7 +130,7 @@ class OnceDriver:
     leases: LeaseRenewer
     tasks: TaskService
     store: Callable[[], Awaitable[Store]]
-    _busy: set[asyncio.Task[Any]] = dataclasses.field(default_factory=set)
+    _background: Background = dataclasses.field(default_factory=Background)
 
     def key_of(self, call: Call, tool: Tool) -> Key | None:
         """None for a call that has no key."""
@@ -158,9 +159,8 @@ class OnceDriver:
             record = await store.add(_SPACE, key.id, f"{Run().id} {key.arguments}", self._ttl)
             held = await self.leases.lock_run(store, record.partition(" ")[0], self._ttl)
             # The call goes on to its end when its client leaves, since that client is likely to call again.
-            work = self._spawn(self._under_lease(call, key, record, held, answers, inline, arrived_at))
-            found: Found | None = await asyncio.shield(work)
-            if found is not None:
+            work = self._under_lease(call, key, record, held, answers, inline, arrived_at)
+            if (found := await asyncio.shield(self._background.add(work))) is not None:
                 return found
 
     async def await_task(
@@ -197,26 +197,18 @@ class OnceDriver:
             return outcome
         finally:
             if outcome is None or request.disconnected:
-                self._spawn(store.swap(_SPACE, key, record, f"{record.partition(' ')[0]} 0", ttl))
+                self._background.add(store.swap(_SPACE, key, record, f"{record.partition(' ')[0]} 0", ttl))
             elif request.modern or not isinstance(outcome, Suspended):  # A 2025 question is no reply.
                 with contextlib.suppress(StoreError):
                     await store.take(_SPACE, key)
 
     async def close(self, timeout: float) -> None:
         """Wait for the calls whose clients have left."""
-        if self._busy:
-            await asyncio.wait(self._busy, timeout=timeout)
+        await self._background.wait(timeout)
 
     @property
     def _ttl(self) -> float:
         return self.settings.task_retention_seconds + _MARGIN_SECONDS
-
-    def _spawn(self, work: Awaitable[Any]) -> asyncio.Task[Any]:
-        task = asyncio.ensure_future(work)
-        self._busy.add(task)
-        task.add_done_callback(self._busy.discard)
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())
-        return task
 
     def _arguments(self, call: Call, tool: Tool) -> dict[str, Any]:
         """The same for `"7"` and `7` where the handler gets 7, and for a default that is sent or left out."""

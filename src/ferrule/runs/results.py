@@ -17,7 +17,7 @@ from ferrule.runs.files import FileStore
 from ferrule.runs.links import Links
 from ferrule.runs.outcomes import Cause, Completed, Failed, Outcome, Rendered, Suspended
 from ferrule.runs.questions import Question, missing_capability
-from ferrule.runs.steps import size_of
+from ferrule.runs.steps import json_size
 from ferrule.runs.transfers import has_large_file, with_links
 from ferrule.settings import Settings
 
@@ -59,7 +59,7 @@ class Results:
             return dict(value.result)
         entry = call.entry
         result = entry.render(value, call.name) if isinstance(entry, Resource) else entry.render(value)
-        if size_of(result) > (limit := self.settings.max_result_bytes):
+        if json_size(result) > (limit := self.settings.max_result_bytes):
             raise ToolError(
                 f"The work was done, but its result is over {limit} bytes (MCP_MAX_RESULT_BYTES)."
             )

@@ -17,6 +17,7 @@ from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, MISSING_REQUIRED_CLIENT_CA
 
 from ferrule.caller import owner_of
 from ferrule.errors import StoreError, ToolError
+from ferrule.event_loop import Background
 from ferrule.runs import faults
 from ferrule.runs.attempt import Attempt
 from ferrule.runs.call import Call, canonical
@@ -45,7 +46,7 @@ class RoundDriver:
     leases: LeaseRenewer
     telemetry: Telemetry
     store: Callable[[], Awaitable[Store]]
-    _busy: set[asyncio.Task[Any]] = dataclasses.field(default_factory=set)
+    _background: Background = dataclasses.field(default_factory=Background)
 
     async def begin(self, call: Call, run: Run, suspended: Suspended) -> dict[str, Any]:
         """End a call's first round. Only now can the run be resumed, so only now is it stored."""
@@ -89,9 +90,7 @@ class RoundDriver:
     ) -> dict[str, Any]:
         """Serve a later round, or give the outcome that it has had already."""
         # In a task of its own, so that after a disconnect it can still record a step and free the run.
-        work = asyncio.create_task(self._resume(call, state, responses, perform))
-        self._busy.add(work)
-        work.add_done_callback(self._forget)
+        work = self._background.add(self._resume(call, state, responses, perform))
         try:
             return result_of(await asyncio.shield(work))
         except asyncio.CancelledError:
@@ -100,13 +99,7 @@ class RoundDriver:
 
     async def close(self, timeout: float) -> None:
         """Wait for the rounds whose clients have left."""
-        if self._busy:
-            await asyncio.wait(self._busy, timeout=timeout)
-
-    def _forget(self, work: asyncio.Task[Any]) -> None:
-        self._busy.discard(work)
-        if not work.cancelled():
-            work.exception()
+        await self._background.wait(timeout)
 
     async def _keep(self, run: Run) -> Store:
         store = await self.store()

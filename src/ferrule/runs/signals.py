@@ -37,7 +37,7 @@ def channel_of(name: str) -> str:
 _cached_adapter: Callable[[Any], TypeAdapter[Any]] = functools.lru_cache(maxsize=1024)(TypeAdapter)
 
 
-def adapter_for(kind: Any) -> TypeAdapter[Any]:
+def signal_adapter(kind: Any) -> TypeAdapter[Any]:
     """What reads a signal's value as this type."""
     if isinstance(kind, int | float | timedelta):
         raise DefinitionError("ctx.wait_for", "a time stands where the type does", "Write timeout=")
@@ -75,7 +75,7 @@ def _as_json(value: Any) -> Any:
         data = to_jsonable_python(value, by_alias=False, round_trip=True)
     except UnicodeDecodeError:
         raise ValueError("A signal's value holds bytes that are not UTF-8. Send them as base64.") from None
-    if _holds_secret(adapter_for(Any).dump_python(value, round_trip=True)):
+    if _holds_secret(signal_adapter(Any).dump_python(value, round_trip=True)):
         raise ValueError(
             "A signal's value holds a secret, and operators can read signals. "
             "Leave it out, or send its get_secret_value()."

@@ -130,7 +130,7 @@ def is_plain_object(kind: type) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def adapter_for(kind: Any) -> TypeAdapter[Any] | None:
+def class_adapter(kind: Any) -> TypeAdapter[Any] | None:
     """An adapter, if pydantic can read and write the class."""
     # pydantic knows the class that `Path()` makes only by its base.
     for candidate in kind.__mro__[:2] if kind.__module__.startswith("pathlib") else [kind]:
@@ -150,5 +150,5 @@ def _may_be_recordable(kind: Any) -> bool:
         or typing.Protocol in kind.__bases__
         or kind.__module__ == "numpy"
         or (kind.__module__ in HTTP_LIBRARIES and kind.__name__ in ("Request", "Response"))
-        or adapter_for(kind) is not None
+        or class_adapter(kind) is not None
     )

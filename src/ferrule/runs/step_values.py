@@ -30,8 +30,8 @@ from ferrule.runs.step_types import (
     HTTP_LIBRARIES,
     Classes,
     Unrecordable,
-    adapter_for,
     attributes_of,
+    class_adapter,
     class_name,
     find_class,
     is_plain_object,
@@ -161,7 +161,7 @@ class _Encoder:
     def other(self, value: Any, depth: int) -> Any:
         """Whatever pydantic can write and read: decimals, dates, paths, addresses and the like."""
         kind: Any = type(value)
-        if (adapter := adapter_for(kind)) is not None:
+        if (adapter := class_adapter(kind)) is not None:
             with contextlib.suppress(ValueError):
                 return self.tagged("pydantic", type(value), adapter.dump_python(value, mode="json"))
         raise Unrecordable(f"a {type(value).__name__} cannot be recorded")
@@ -337,7 +337,7 @@ class _Decoder:
             # Afterwards, because the content is decompressed already.
             response.headers = type(response.headers)(list(map(tuple, data["headers"])))
             return response
-        if tag == "pydantic" and (adapter := adapter_for(kind)):
+        if tag == "pydantic" and (adapter := class_adapter(kind)):
             return adapter.validate_python(value)
         raise Unrecordable("the class has become another kind")
 

@@ -251,7 +251,7 @@ class StepRunner:
             step.record = step.place.record = None
         with attempt.fatal(), _Recording(name):
             encoded, step.classes = step_values.encode(value)
-            if size_of(encoded) > (limit := self.settings.max_result_bytes):
+            if json_size(encoded) > (limit := self.settings.max_result_bytes):
                 raise ToolError(f"The result of step {name!r} is over {limit} bytes (MCP_MAX_RESULT_BYTES).")
         if isinstance(attempt.stop, Crash):
             raise attempt.stop
@@ -301,7 +301,7 @@ class StepRunner:
         return record.entry(revision=earlier is not None and earlier.error is None)
 
 
-def size_of(data: Any) -> int:
+def json_size(data: Any) -> int:
     """The bytes that JSON values take in UTF-8."""
     try:
         return sum(map(len, pieces(data))) if is_large(data) else len(to_json(data))

@@ -10,6 +10,7 @@ from ferrule.auth.provider import TIMEOUT_SECONDS
 from ferrule.auth.verifier import InvalidToken, TokenCache, Verifier, VerifierUnavailable, fingerprint
 from ferrule.caller import Caller, owner_of
 from ferrule.errors import ToolError
+from ferrule.event_loop import Background
 from ferrule.sign_in.config import ServerConfig
 from ferrule.sign_in.grants import (
     Grant,
@@ -52,7 +53,7 @@ class ProviderAccess:
         self._grants = grants
         self._provider = provider
         self._exchanged = TokenCache()
-        self._renewals: set[asyncio.Task[StoredGrant | None]] = set()
+        self._renewals = Background()
 
     async def renew(self, stored: StoredGrant, key: str) -> StoredGrant | None:
         """The grant once the provider has been asked about it. None if the sign-in has ended.
@@ -61,14 +62,11 @@ class ProviderAccess:
         """
         # A caller that hangs up must not cut a refresh off between the provider's answer and its record.
         renewal = self._provider.http.share(self._renew_in_turn(stored, key))
-        self._renewals.add(renewal)
-        renewal.add_done_callback(self._renewals.discard)
-        return await asyncio.shield(renewal)
+        return await asyncio.shield(self._renewals.add(renewal))
 
     async def finish(self) -> None:
         """At shutdown, give the renewals under way the time to store what they get."""
-        if self._renewals:
-            await asyncio.wait(self._renewals, timeout=TIMEOUT_SECONDS)
+        await self._renewals.wait(TIMEOUT_SECONDS)
 
     async def token_for(self, caller: Caller | None) -> str:
         """The caller's access token at the provider, or raise `ToolError`."""

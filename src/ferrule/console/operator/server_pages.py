@@ -2,7 +2,7 @@
 
 from starlette.responses import Response
 
-from ferrule.catalog.cost import size_of, tokens_in
+from ferrule.catalog.cost import compact_size, tokens_in
 from ferrule.catalog.entry import Entry
 from ferrule.console.operator.visit import OperatorVisit
 from ferrule.runs.access import is_visible
@@ -54,7 +54,7 @@ async def tools(visit: OperatorVisit) -> Response:
         await access.catalog.load()
     summary = access.summary
     entries = [e for e in summary.entries if visit.tenant is None or is_visible(e, visit.person)]
-    sizes = {e.name: size_of(access.listing(e, modern=True)) for e in entries if e.kind == "tool"}
+    sizes = {e.name: compact_size(access.listing(e, modern=True)) for e in entries if e.kind == "tool"}
     listed = [sizes[tool.name] for tool in summary.lists["tools"] if tool.name in sizes]
     found = [e for e in entries if search.casefold() in f"{e.name} {_description(e)}".casefold()]
     found_tools = sorted((e for e in found if e.kind == "tool"), key=lambda tool: -sizes[tool.name])

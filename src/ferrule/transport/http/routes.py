@@ -48,10 +48,11 @@ class Routes:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Serve a request for which `serves` is true."""
         methods: set[str] = set()
-        for route, seen, scopes in self._candidates(scope):
+        for route, seen, own in self._candidates(scope):
             match, found = route.matches(seen)
             if match is Match.FULL:
-                app: ASGIApp = functools.partial(self._serve, route, scopes)
+                scopes = None if own is None or own.public else own.scopes
+                app: ASGIApp = functools.partial(self._serve, route, scopes, bool(own and own.reads_body))
                 if scopes is not None and self._protect:
                     app = self._protect(app, scopes)
                 return await app({**seen, **found}, receive, send)
@@ -59,8 +60,8 @@ class Routes:
                 methods.update(route.methods or ())
         return await not_allowed(", ".join(sorted(methods))).send(scope[HTTP_STATE], send)
 
-    def _candidates(self, scope: Scope) -> Iterator[tuple[Route, Scope, frozenset[str] | None]]:
-        """Each route, the request as it sees it, and its scopes, which are None if it is public."""
+    def _candidates(self, scope: Scope) -> Iterator[tuple[Route, Scope, HttpRoute | None]]:
+        """Each route, the request as it sees it, and its declaration if it is one of the app's."""
         root = scope.get("root_path", "")
         from_origin = {**scope, "root_path": scope.get("app_root_path", root)}
         for route in self._origin_routes():
@@ -69,17 +70,22 @@ class Routes:
         path = scope["path"].rstrip("/")
         trimmed = {**scope, "path": f"{path}/" if path in (root, "") else path}
         for own in self._routes():
-            yield own.route, trimmed, None if own.public else own.scopes
+            yield own.route, trimmed, own
 
     async def _serve(
-        self, route: Route, scopes: frozenset[str] | None, scope: Scope, receive: Receive, send: Send
+        self,
+        route: Route,
+        scopes: frozenset[str] | None,
+        reads_body: bool,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
     ) -> None:
         state: HttpState = scope[HTTP_STATE]
         try:
             if scopes is not None and state.caller is None:
                 self._check_anonymous(scopes, state.headers.get(b"origin"))
-            own = any(each.reads_body and each.route is route for each in self._routes())
-            unread = [] if own else [await self._bodies.read(state, receive)]
+            unread = [] if reads_body else [await self._bodies.read(state, receive)]
         except Refusal as refusal:
             return await refusal.send(state, send)
         except ClientDisconnect:
