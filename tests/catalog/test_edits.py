@@ -125,7 +125,8 @@ def test_a_tool_that_a_loader_lists_later_and_again(caplog):
         app.tool(lambda **arguments: arguments, name="find", input_schema=schemas.pop(0))
 
     app.edit("find", name="search", fixed={"tenant": "t"})
-    app.edit("misspelt", scopes=["a"])
+    app.edit("unknown", scopes=["a"])
+    app.edit("serach", scopes=["a"])
     with Client(app) as client:
         for _ in range(2):
             assert [tool["name"] for tool in client.list_tools()] == ["search"]
@@ -134,7 +135,12 @@ def test_a_tool_that_a_loader_lists_later_and_again(caplog):
         assert client.list_tools() == []
         assert "not available" in client.call("search", {"tenant": "other"}).text
     assert "there is no argument 'tenant'" in caplog.text
-    assert "'misspelt' changes nothing" in caplog.text
+    unused = {(r.levelname, r.getMessage()) for r in caplog.records if "changes nothing" in r.getMessage()}
+    problem = "changes nothing: no loader has listed that name."
+    assert unused == {
+        ("WARNING", f"The edit of tool 'unknown' {problem}"),
+        ("ERROR", f"The edit of tool 'serach' {problem} Did you mean search?"),
+    }
 
 
 @pytest.mark.parametrize(

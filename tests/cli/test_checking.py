@@ -180,6 +180,30 @@ def test_a_member_that_context_lacks_is_found_with_its_line_and_what_to_write(fe
     assert all(advice in errors[place] for place, advice in expected.items())
 
 
+TIMED = """
+import asyncio
+
+@app.tool(durable=True)
+async def follow(ctx: Context) -> None:
+    "Follow."
+    async with asyncio.timeout(60):
+        await ctx.step("quick", print)
+        await ctx.wait_for("parcel", str)  # timeout=
+    await asyncio.wait_for(ctx.confirm("Sure?"), 60)  # ctx.sleep
+    await ctx.wait_for("parcel", str, timeout=60)
+"""
+
+
+def test_a_timer_around_a_wait_is_found_with_its_line(ferrule, write_app):
+    file = write_app(TIMED)
+    _, found = check(ferrule, file)
+    warnings = {subject: message for (_, subject), message in found.items() if "timer" in message}
+    lines = enumerate(file.read_text().splitlines(), 1)
+    expected = {f"{file}:{number}": line.partition("  # ")[2] for number, line in lines if "  # " in line}
+    assert warnings.keys() == expected.keys()
+    assert all(advice in warnings[place] for place, advice in expected.items())
+
+
 def test_context_is_checked_in_a_file_that_the_app_imports(ferrule, write_app, tmp_path):
     source = "from ferrule import Context\r\n\r\ndef note(ctx: Context):\r\n    ctx.warning('é')\r\n"
     (tmp_path / "ported_notes.py").write_bytes(source.encode("utf-8-sig"))

@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from ferrule import Context
+from ferrule import App, Caller, Context
+from ferrule.testing import Client
 from tests.support.sign_in import ADA, BOB, ORIGIN, SECRET, audit_trail
 from tests.support.wire import ASKABLE, TASKS, eventually
 
@@ -114,6 +115,24 @@ def test_the_audit_trail_has_an_answer_that_came_through_the_client(app, start, 
         wire.result("tasks/update", {**task, "inputResponses": {key: {"action": "decline"}}})
     [record] = audit_trail(caplog, "answered")
     assert (record["subject"], record["task_id"], record["via"]) == ("ada", task["taskId"], "client")
+
+
+@pytest.mark.parametrize("era", ["modern", "legacy"])
+@pytest.mark.parametrize("options", [{}, {"once_per": []}, {"durable": True}])
+def test_the_audit_trail_has_each_answer_once_however_the_call_runs(era, options, caplog):
+    app = App("test")
+
+    @app.tool(**options)
+    async def twice(ctx: Context) -> bool:
+        return await ctx.confirm("Go on?") and await ctx.confirm("Sure?")
+
+    caplog.set_level(logging.INFO, "ferrule.audit")
+    with Client(app, era=era, caller=Caller("ada"), tasks=False) as client:
+        assert client.call("twice", answers=[True, True]).value is True
+    records = audit_trail(caplog, "answered")
+    assert [(r["subject"], r.get("name") or r["tool"], r["via"]) for r in records] == [
+        ("ada", "twice", "client")
+    ] * 2
 
 
 def test_the_audit_trail_says_who_did_what_and_holds_no_secret(start, provider, caplog):

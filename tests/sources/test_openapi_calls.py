@@ -207,6 +207,25 @@ def test_a_write_is_not_sent_again_when_the_connection_ends(method, times):
     assert len(arrived) == times
 
 
+def test_a_credential_that_a_body_repeats_is_hidden(api):
+    headers = {
+        "Authorization": "Bearer sk-live-1234==",
+        "Cookie": "a=1; sid=cookie-value",
+        "X-Team": "accounting",
+    }
+    with api.client(one(), headers=headers, query={"appid": "s3cret/key", "format": "json"}) as client:
+        page = rb'{"next": "/x?appid=s3cret%2Fkey&format=json", "self": "\/x?appid=s3cret\/key"}'
+        api.replies.append((200, JSON, page))
+        assert client.call("op").value == {
+            "next": "/x?appid=[credential]&format=json",
+            "self": "/x?appid=[credential]",
+        }
+        api.replies.append((401, {}, b"No json for accounting: sk-live-1234==, cookie-value, s3cret/key"))
+        assert client.call("op").text.endswith(
+            "No json for accounting: [credential], [credential], [credential]"
+        )
+
+
 def test_a_key_that_the_api_repeats_in_a_url_reaches_neither_the_model_nor_another_origin(api):
     with Recorder().serving() as other, api.client(one(), query={"key": "s3cr/t"}) as client:
         api.replies.append((200, {"link": '</x?key=s3cr%2Ft&page=2>; rel="next", </x?a&key=s3cr/t>'}, b""))

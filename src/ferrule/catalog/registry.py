@@ -290,7 +290,11 @@ class Catalog:
         if all(loader.has_succeeded for loader in self.loaders):
             for edit in self._edits:
                 if not edit.applied:
-                    logger.warning("The %s changes nothing: no loader has listed that name.", edit.subject)
+                    problem = f"The {edit.subject} changes nothing: no loader has listed that name."
+                    if close := difflib.get_close_matches(edit.tool, self.tools, 3):
+                        logger.error("%s Did you mean %s?", problem, " or ".join(close))
+                    else:
+                        logger.warning("%s", problem)
 
     def _placements_of_held(self, entry: Entry) -> list[_Placement]:
         own = [_Placement(self, entry)]

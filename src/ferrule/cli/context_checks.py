@@ -1,4 +1,4 @@
-"""Finds uses of members that `Context` lacks, which otherwise fail only when their line runs."""
+"""Finds mistakes in the use of `Context` that otherwise show only when their line runs."""
 
 import ast
 import contextlib
@@ -34,6 +34,19 @@ _REPLACEMENTS = {
     **dict.fromkeys(("lifespan_context", "request_context"), 'a parameter with Depends(fn, scope="process")'),
     "session": "ctx.ask, ctx.sample, ctx.roots, ctx.log or ctx.progress",
 }
+_TIMERS = (
+    "asyncio.timeout",
+    "asyncio.timeout_at",
+    "asyncio.wait_for",
+    "anyio.fail_after",
+    "anyio.move_on_after",
+)
+# The members that stop the handler while they wait, and what limits each instead of a timer.
+_OWN_LIMITS = {
+    "sleep": "Sleep for the shorter time",
+    **dict.fromkeys(("wait_for", "approval"), "Give it timeout="),
+    **dict.fromkeys(("ask", "confirm", "visit"), "Race it against ctx.sleep in a task"),
+}
 
 
 @contextlib.contextmanager
@@ -46,8 +59,8 @@ def newly_imported() -> Iterator[list[ModuleType]]:
             modules.append(module)
 
 
-def missing_members(modules: Iterable[ModuleType]) -> Iterator[Finding]:
-    """An error for each use of a missing member on a parameter that is annotated as `Context`."""
+def context_mistakes(modules: Iterable[ModuleType]) -> Iterator[Finding]:
+    """For each parameter that is annotated as `Context`: missing members, and waits under a timer."""
     members = set(dir(Context)).union(
         *(_assigned(ast.parse(inspect.getsource(kind))) for kind in Context.__mro__[:-1])
     )
@@ -64,12 +77,27 @@ def missing_members(modules: Iterable[ModuleType]) -> Iterator[Finding]:
     # Middleware may put an attribute of its own on the context.
     members |= {use.attr for found in uses.values() for use in found if isinstance(use.ctx, ast.Store)}
     for file, found in uses.items():
+        timed = set(_under_timers(trees[file][0]))
         for use in sorted(found, key=lambda use: (use.lineno, use.col_offset)):
             if use.attr not in members:
                 advice = close_to(use.attr, public) or f" It has: {', '.join(public)}."
                 if use.attr in _REPLACEMENTS:
                     advice = f" Write {_REPLACEMENTS[use.attr]}."
                 yield Finding("error", f"{file}:{use.lineno}", f"Context has no {use.attr}.{advice}")
+            elif use in timed and use.attr in _OWN_LIMITS:
+                problem = f"The timer around ctx.{use.attr} does not run while the call is parked."
+                yield Finding("warning", f"{file}:{use.lineno}", f"{problem} {_OWN_LIMITS[use.attr]}.")
+
+
+def _under_timers(tree: ast.Module) -> Iterator[ast.AST]:
+    for node in ast.walk(tree):
+        calls = (
+            [item.context_expr for item in node.items]
+            if isinstance(node, ast.With | ast.AsyncWith)
+            else [node]
+        )
+        if any(isinstance(call, ast.Call) and ast.unparse(call.func) in _TIMERS for call in calls):
+            yield from ast.walk(node)
 
 
 def _is_context(value: object) -> bool:

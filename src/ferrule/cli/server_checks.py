@@ -12,7 +12,7 @@ import httpx2
 from ferrule.catalog.cost import compact_size, tokens_in
 from ferrule.cli import targets
 from ferrule.cli.connection import ANSWER_SECONDS, Endpoint, Refused, connect, in_process, read_list, remote
-from ferrule.cli.context_checks import missing_members, newly_imported
+from ferrule.cli.context_checks import context_mistakes, newly_imported
 from ferrule.cli.failures import Failure
 from ferrule.cli.text import count
 from ferrule.cli.tool_checks import Finding, review
@@ -55,7 +55,7 @@ async def check_target(target: str, token: str | None) -> Report:
     report.findings += dict.fromkeys(problems)
     # From the catalogue, since no one caller need be shown all of it.
     _review(report, app.name, [_declared(app, modern) for modern in (True, False)])
-    report.findings += missing_members(modules)
+    report.findings += context_mistakes(modules)
     async with contextlib.aclosing(runtime):
         report.findings += [await _store(runtime), *await _auth(runtime)]
     return report

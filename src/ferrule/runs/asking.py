@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from ferrule import audit
 from ferrule.catalog import clean_text
 from ferrule.errors import Declined
 from ferrule.runs import format_1
@@ -12,7 +13,7 @@ from ferrule.runs.call import Call
 from ferrule.runs.faults import CannotAsk
 from ferrule.runs.links import Links
 from ferrule.runs.outcomes import Detach
-from ferrule.runs.questions import ASKED_AGAIN, MAX_TRIES, missing_capability
+from ferrule.runs.questions import ASKED_AGAIN, MAX_TRIES, QuestionLog, is_relayed, missing_capability
 
 T = TypeVar("T")
 
@@ -95,6 +96,12 @@ class Asker:
             if not ((via_model and call.durable) or self.links.can_ask(call, request)):
                 raise CannotAsk(required)
         return await attempt.pause_for(question)
+
+
+def audit_answers(call: Call, log: QuestionLog, responses: Mapping[str, Any]) -> None:
+    """Record that a caller with a token has answered. A task records the answers that are passed on to it."""
+    if call.caller is not None and not is_relayed(log.state) and log.open.keys() & responses.keys():
+        audit.record("answered", call.caller, method=call.method, name=call.entry.name, via="client")
 
 
 def form(message: str, schema: Mapping[str, Any]) -> dict[str, Any]:

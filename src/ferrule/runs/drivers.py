@@ -18,6 +18,7 @@ from mcp_types import METHOD_NOT_FOUND
 from ferrule.catalog import Tool
 from ferrule.errors import ToolError
 from ferrule.runs import faults
+from ferrule.runs.asking import audit_answers
 from ferrule.runs.attempt import Attempt
 from ferrule.runs.call import Call, OpenRequest
 from ferrule.runs.context import Context
@@ -25,6 +26,7 @@ from ferrule.runs.executor import Executor
 from ferrule.runs.journal import Run
 from ferrule.runs.once import Answers, Asking, Key, OnceDriver
 from ferrule.runs.outcomes import Completed, Detached, Outcome, Suspended, result_of
+from ferrule.runs.questions import is_relayed
 from ferrule.runs.rounds import Perform, RoundDriver
 from ferrule.runs.tasks import waiting
 from ferrule.runs.tasks.service import TaskService
@@ -90,10 +92,7 @@ class CallDriver:
         if "key" in state:
             answers = Answers(state["run"], state["round"], responses)
             return await self._serve_keyed(call, request, Key(*state["key"]), answers, perform)
-        if (
-            waiting.is_relayed(state["dialogue"]["state"])
-            and call.entry.handler.fn is not waiting.wait_for_task
-        ):
+        if is_relayed(state["dialogue"]["state"]) and call.entry.handler.fn is not waiting.wait_for_task:
             perform = functools.partial(self._as_awaited_task, request)
         result = await self.rounds.resume(call, state, responses, perform)
         if result.get("resultType") == "task" and not request.follows_tasks:
@@ -139,15 +138,20 @@ class CallDriver:
         self, call: Call, request: OpenRequest, run: Run, outcome: Outcome, perform: Perform
     ) -> Outcome:
         """A 2025 client keeps its request open, so the rounds all happen here."""
+
+        def receive(responses: Mapping[str, Any]) -> None:
+            audit_answers(call, run.questions, responses)
+            run.questions.receive(responses)
+
         while isinstance(outcome, Suspended):
             questions = run.questions.start_round(outcome.questions, outcome.state)
-            relayed, timeout = waiting.is_relayed(outcome.state), self.settings.answer_timeout_seconds
+            relayed, timeout = is_relayed(outcome.state), self.settings.answer_timeout_seconds
             if relayed:
                 # The client must have its handle before it stops waiting.
                 left = call.received_at + self._patience(call) - time.monotonic()
                 timeout = min(timeout, left)
             try:
-                await self._ask(request, questions, timeout, run.questions.receive)
+                await self._ask(request, questions, timeout, receive)
             except ToolError as error:
                 if not relayed:
                     return self.executor.failure(call, error)

@@ -26,6 +26,7 @@ from ferrule.caller import owner_of
 from ferrule.catalog import Tool
 from ferrule.errors import StoreError, ToolError
 from ferrule.event_loop import Background
+from ferrule.runs.asking import audit_answers
 from ferrule.runs.attempt import Attempt
 from ferrule.runs.call import Call, OpenRequest, canonical
 from ferrule.runs.executor import Executor
@@ -322,6 +323,7 @@ class OnceDriver:
             state = _State(state.questions, retries=state.retries + 1)
             await save()
         elif answers is not None and answers.round == state.questions.round and state.requests:
+            audit_answers(call, state.questions, answers.responses)
             state.questions.receive(answers.responses)
             state.requests = {}
             await save()

@@ -13,6 +13,9 @@ MAX_TRIES = 3
 ASKED_AGAIN = "\n\nThe last answer was not accepted: "
 """Stands between the message of a question that is put again and the reason."""
 
+RELAYED = "ferrule:relayed"
+"""Starts the state of a round that passes a task's questions on. Left unanswered, it ends with the handle."""
+
 YES_OR_NO = {
     "type": "object",
     "properties": {"confirm": {"type": "boolean", "title": "Yes"}},
@@ -91,6 +94,11 @@ class QuestionLog:
         """Forget an answer that does not fit, so that the question is put again."""
         self.answers.pop(question, None)
         self.rejections.setdefault(question, []).append(reason[:500])
+
+
+def is_relayed(state: str | None) -> bool:
+    """Whether a round with this state passes on the questions of a task."""
+    return state is not None and state.partition(" ")[0] == RELAYED
 
 
 def missing_capability(request: Mapping[str, Any], capabilities: Mapping[str, Any]) -> dict[str, Any] | None:

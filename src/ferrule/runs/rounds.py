@@ -19,6 +19,7 @@ from ferrule.caller import owner_of
 from ferrule.errors import StoreError, ToolError
 from ferrule.event_loop import Background
 from ferrule.runs import faults
+from ferrule.runs.asking import audit_answers
 from ferrule.runs.attempt import Attempt
 from ferrule.runs.call import Call, canonical
 from ferrule.runs.executor import Executor
@@ -175,6 +176,7 @@ class RoundDriver:
                 {key: responses[key] for key in run.questions.open if key in responses}
             )
             await held.append({heard: journal[heard]})
+            audit_answers(call, run.questions, responses)
         run.questions.receive(json.loads(journal[heard]))
 
         outcome = await perform(call, attempt)

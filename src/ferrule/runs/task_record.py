@@ -17,7 +17,11 @@ from ferrule.runs.outcomes import Cause, Wait
 from ferrule.runs.questions import QuestionLog
 from ferrule.store import PARKED, Task
 
-_CREDENTIAL = re.compile(r"auth|cookie|token|key|secret|session|pass|signature|jwt|assertion|credential|oidc")
+CREDENTIAL_HEADER = re.compile(
+    r"auth|cookie|token|key|secret|session|pass|signature|jwt|assertion|credential|oidc"
+)
+"""Found in the lower-case name of a header that may hold a credential."""
+
 _SIGNAL_WAIT = re.compile(r"wait for the signal ['\"]")
 _BEARER = re.compile(r"(?i:\b(bearer|basic) )|\beyJ[\w-]+\.")
 _compact = json.JSONEncoder(separators=(",", ":")).encode
@@ -57,7 +61,7 @@ def dump_call(call: Call, run: Run, origin: Mapping[str, str], keyed_arguments: 
         "headers": {
             name: value
             for name, value in requester.headers.items()
-            if not _CREDENTIAL.search(name) and not _BEARER.search(value)
+            if not CREDENTIAL_HEADER.search(name) and not _BEARER.search(value)
         },
         "trace": requester.trace.headers(),
         "origin": origin,

@@ -14,18 +14,10 @@ from ferrule.runs.context import Context, answerable
 from ferrule.runs.faults import retryable, tool_error
 from ferrule.runs.links import askable, open_questions
 from ferrule.runs.outcomes import Rendered
-from ferrule.runs.questions import YES_OR_NO
+from ferrule.runs.questions import RELAYED, YES_OR_NO, is_relayed
 from ferrule.runs.task_record import TaskDetail
 from ferrule.runs.tasks.service import TaskService
 from ferrule.store import Task
-
-RELAYED = "ferrule:relayed"
-"""Starts the state of a round that passes a task's questions on. Left unanswered, it ends with the handle."""
-
-
-def is_relayed(state: str | None) -> bool:
-    """Whether a round with this state passes on the questions of a task."""
-    return state is not None and state.partition(" ")[0] == RELAYED
 
 
 def current_task_service() -> TaskService:

@@ -7,16 +7,20 @@ import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
-from urllib.parse import quote, unquote, unquote_plus, urlencode, urljoin, urlsplit
+from urllib.parse import quote, quote_plus, unquote, unquote_plus, urlencode, urljoin, urlsplit
 
 from ferrule.errors import ArgumentError, ToolError
 from ferrule.runs.context import Context
+from ferrule.runs.task_record import CREDENTIAL_HEADER
 from ferrule.sources.openapi.inputs import VARIABLE, Inputs
 from ferrule.sources.openapi.operations import READS, Operation
 from ferrule.sources.openapi.reply import Reply, raise_for_status, value_of
 from ferrule.sources.openapi.request import Request, write_request
 
 MAX_REDIRECTS = 10
+HIDDEN = "[credential]"
+# A shorter value, such as `json` or `v2`, is no secret, and may stand in a reply for another reason.
+_SHORTEST_SECRET = 8
 _QUERY = re.compile(r"\?([^\s#>]*)")
 
 Computed = Callable[[Context], Mapping[str, str] | Awaitable[Mapping[str, str]]]
@@ -35,7 +39,8 @@ class Api:
 
     async def exchange(self, base_url: str, request: Request, ctx: Context | None) -> Reply:
         """Add the credentials, send, and follow redirects. Raises `ToolError` unless the API succeeds."""
-        for name, value in (await self._credentials(ctx)).items():
+        credentials = await self._credentials(ctx)
+        for name, value in credentials.items():
             if name.lower() == "cookie" and "cookie" in request.headers:
                 # Servers differ in which cookie of a name they take.
                 own = cookies_in(value)
@@ -48,6 +53,7 @@ class Api:
         try:
             async with asyncio.timeout(self.timeout):
                 reply = await self._follow(origin, request._replace(target=target), written)
+            reply = reply._replace(body=self._hide_credentials(reply, credentials))
             raise_for_status(reply)
         except (TimeoutError, ToolError) as error:
             if written:
@@ -106,6 +112,21 @@ class Api:
                 request, query = request._replace(headers={}), ""
             origin, request = following, request._replace(target=target or "/")
         raise ToolError(f"The API redirected more than {MAX_REDIRECTS} times.")
+
+    def _hide_credentials(self, reply: Reply, headers: Mapping[str, str]) -> bytes:
+        """An error may quote any credential, and any reply may repeat its own URL, as for the next page."""
+        if reply.status < 300:
+            secrets = [(f"{quote_plus(name)}=", value) for name, value in self.query.items()]
+        else:
+            sent = [str(value) for name, value in headers.items() if CREDENTIAL_HEADER.search(name.lower())]
+            words = [word for value in sent for word in re.split(r"[\s;]+(?:[\w-]+=(?=[^=]))?", f" {value}")]
+            secrets = [("", value) for value in (*self.query.values(), *words)]
+        body = reply.body
+        for before, value in secrets:
+            if len(value) >= _SHORTEST_SECRET:
+                for spelling in (value, value.replace("/", "\\/"), quote_plus(value), quote(value)):
+                    body = body.replace(f"{before}{spelling}".encode(), f"{before}{HIDDEN}".encode())
+        return body
 
     def _without_credentials(self, query: re.Match[str]) -> str:
         kept = []
