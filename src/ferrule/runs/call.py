@@ -5,7 +5,7 @@ import logging
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ferrule.caller import Caller
@@ -50,7 +50,7 @@ class Trace:
 
     def headers(self) -> dict[str, str]:
         """The parts that are set, for an outgoing request."""
-        return {name: value for name, value in asdict(self).items() if value}
+        return {name: value for name in self.__dataclass_fields__ if (value := getattr(self, name))}
 
 
 @dataclass(frozen=True, slots=True)
