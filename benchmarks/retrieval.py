@@ -5,6 +5,7 @@ python -m benchmarks.retrieval plugin_des.json all_clean_data.csv [--model Xenov
 
 import argparse
 import asyncio
+import collections
 import csv
 import json
 import random
@@ -46,7 +47,6 @@ async def main():
     parser.add_argument("tools", type=Path)
     parser.add_argument("queries", type=Path)
     parser.add_argument("--model")
-    parser.add_argument("--sample", type=int, default=4000)
     options = parser.parse_args()
 
     def legal(name):
@@ -54,11 +54,15 @@ async def main():
 
     tools = {legal(name): text for name, text in json.loads(options.tools.read_bytes()).items()}
     with options.queries.open(encoding="utf-8", newline="") as file:
-        rows = random.Random(0).sample(list(csv.DictReader(file)), options.sample)
+        rows = list(csv.DictReader(file))
+    random.Random(0).shuffle(rows)
     queries = [row["Query"] for row in rows]
     found, _ = await search(tools, queries, options.model)
-    hits = [legal(row["Tool"]) in names for row, names in zip(rows, found, strict=True)]
-    print(f"Recall at 5: {statistics.mean(hits):.3f} of {len(hits)} queries over {len(tools)} tools")
+    hits = collections.defaultdict(list)
+    for row, names in zip(rows, found, strict=True):
+        hits[row["Tool"]].append(legal(row["Tool"]) in names)
+    print(f"Recall at 5: {sum(map(sum, hits.values())) / len(rows):.3f} of {len(rows)} queries")
+    print(f"The mean over {len(hits)} tools: {statistics.mean(map(statistics.mean, hits.values())):.3f}")
 
     pairs = list(tools.items())
     many = {f"{pairs[n % len(pairs)][0]}_{n}": f"{pairs[n % len(pairs)][1]} ({n})" for n in range(5000)}
