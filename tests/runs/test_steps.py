@@ -11,6 +11,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from ferrule import App, Context
+from ferrule.testing import Client
 from tests.support.rounds import YES, retry
 from tests.support.wire import ASKABLE, eventually, text
 
@@ -264,6 +265,28 @@ def test_a_failure_that_the_handler_went_past_is_raised_again_and_not_retried(re
 
     assert text(rerun(body)) == "(51, 'declined: 51')"
     assert tries == ["card", "bank"]
+
+
+@pytest.mark.parametrize("orders", ["ABC", "AAA"])
+def test_a_step_that_is_cut_off_keeps_its_key_though_another_changed_what_both_capture(app, orders):
+    keys = []
+
+    @app.tool(task="required")
+    async def collect(ctx: Context) -> None:
+        count = 0
+
+        async def charge(order):
+            nonlocal count
+            keys.append(ctx.idempotency_key)
+            await asyncio.sleep(0.2 if len(keys) == 2 else 0.01)
+            count += 1
+
+        await asyncio.gather(*(ctx.step("charge", charge, order) for order in orders[:2]))
+        await ctx.step("charge", charge, orders[2])
+
+    with Client(app) as client:
+        assert not client.call("collect", crash_after="charge").is_error
+    assert (len(keys), len(set(keys)), keys[1]) == (4, 3, keys[2])
 
 
 @pytest.mark.parametrize("trouble", ["raises", "hangs"])

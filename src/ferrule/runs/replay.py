@@ -72,12 +72,15 @@ class Replay:
         self.next_order = records[-1].order + 1 if records else 0
         self.abandoned = False
         self._observer = observer
-        self._journal = run.journal
         self._unreturned: OrderedDict[str, Record] = OrderedDict()
         for record in records:
             self._unreturned[record.key] = record
         records += read_pending(run, self.next_order) if run.journal else ()
         self._ignored = {label for record in records for label in record.changed}
+        self._ignored_so_far: set[str] = set()
+        """Those of the records that have gone back, which at any step are the same on every run."""
+        self._keys = {record.key for record in records}
+        self._key_turns: dict[str, int] = {}
         self._unclaimed: OrderedDict[str, Record] = OrderedDict()
         self._namesakes: defaultdict[str, int] = defaultdict(int)
         self._by_turn: dict[tuple[str, int], Record] = {}
@@ -118,7 +121,15 @@ class Replay:
         identity.fingerprint = first.fingerprint
         turn, record = self._find(alike, identity, again=first is not identity)
         self._taken.add((alike, turn))
+        if not self._ignored.isdisjoint(identity.arguments):
+            # A step that a crash cut off must get the key that it had before later records were made.
+            alike = identity_of(identity.name, identity.arguments, self._ignored_so_far)
+            turn = self._key_turns.get(alike, 0)
+        while record is None and step_key(alike, turn) in self._keys:
+            turn += 1
         key = seed = step_key(alike, turn)
+        self._key_turns[alike] = turn + 1
+        self._keys.add(key)
         if self._format_1 is not None:
             in_handler = self._observer.in_handler()
             old_key, seed = self._format_1.next(identity.name, identity.call, injected, in_handler=in_handler)
@@ -129,8 +140,6 @@ class Replay:
             self._changed.set()
             if record.pending:
                 seed, record = key, None
-        while record is None and key in self._journal:
-            key = step_key(alike, turn := turn + 1)
         if self._failed and (earlier := self._failed.pop(self._same_call(identity), None)):
             seed = earlier.seed
         return Place(identity, key, seed, record)
@@ -149,6 +158,8 @@ class Replay:
 
     def returned(self, place: Place) -> None:
         """The handler has the step's record, or has stopped waiting for it."""
+        if place.record is not None:
+            self._ignored_so_far.update(place.record.changed)
         if self._unreturned.pop(place.key, None):
             self._changed.set()
 
