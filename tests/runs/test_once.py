@@ -4,10 +4,11 @@ import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from uuid import UUID, uuid4
 
 import httpx2
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, SecretStr
 
 from ferrule import App, Caller, Context, Declined, DefinitionError, ToolError
 from ferrule.testing import Client, RequestError
@@ -80,6 +81,34 @@ def test_a_repeat_gets_the_outcome_and_other_arguments_are_refused(desk, done):
     assert done.count("mail") == 3
 
 
+class Line(BaseModel):
+    item: int
+    note: str = ""
+    code: SecretStr | None = None
+    made: UUID = Field(default_factory=uuid4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "same", "other"),
+    [
+        (list[int], [[7, 8], ["7", 8], "[7, 8]"], [8, 7]),
+        (set[str], [["a", "b"], ["b", "a"]], ["a"]),
+        (dict[str, int], [{"a": 7}, {"a": "7"}], {"a": 8}),
+        (Line, [{"item": 7}, {"item": "7", "note": ""}, '{"item": 7}'], {"item": 7, "note": "gift"}),
+        (list[Line], [[{"item": 7, "code": "a"}], [{"item": "7", "code": "a"}]], [{"item": 7, "code": "b"}]),
+    ],
+)
+def test_a_key_is_the_same_however_a_list_or_a_model_is_written(app, done, kind, same, other):
+    @app.tool(once_per=["order"])
+    def refund(order: kind) -> int:
+        done.append(order)
+        return len(done)
+
+    with Client(app) as client:
+        assert [client.call("refund", {"order": order}).value for order in same] == [1] * len(same)
+        assert client.call("refund", {"order": other}).value == 2
+
+
 def test_a_declined_call_frees_its_key_and_so_does_one_that_failed_before_any_step(desk, done):
     assert desk.call("refund", {"order": "A", "amount": 500}).text == "Too much"
     for amount in (10, 10, 20):
@@ -95,6 +124,61 @@ def test_a_failed_call_goes_on_from_its_records(desk, done):
     desk.down.clear()
     assert desk.call("refund", {"order": "A"}).text == "Refunded to ann"
     assert done == ["pay A 10", "mail"]
+
+
+@pytest.mark.parametrize("durable", [False, True])
+@pytest.mark.parametrize("failing", ["pay", "mail"])
+def test_a_repeat_that_fails_ahead_of_the_steps_does_not_free_the_key(app, done, durable, failing):
+    down = {failing}
+
+    def send(what):
+        done.append(what)
+        if what in down:
+            raise TimeoutError
+
+    @app.tool(once_per=["order"], durable=durable)
+    async def refund(order: str, amount: int, ctx: Context) -> None:
+        if "database" in down:
+            raise ConnectionError
+        await ctx.step("pay", send, "pay")
+        await ctx.step("mail", send, "mail")
+
+    with Client(app) as client:
+        for _ in range(3):
+            assert client.call("refund", {"order": "A", "amount": 5}).is_error
+            down.add("database")
+        down.clear()
+        assert "other arguments" in client.call("refund", {"order": "A", "amount": 6}).text
+    assert done.count("pay") == 1
+
+
+@pytest.mark.parametrize("durable", [False, True])
+@pytest.mark.parametrize("undo", ["in a step", "by itself", None])
+def test_a_call_that_timed_out_goes_on_only_if_it_has_undone_nothing(app, done, durable, undo):
+    slow = [True]
+
+    async def note(what):
+        if what == "ship" and slow:
+            await asyncio.Event().wait()
+        done.append(what)
+
+    @app.tool(once_per=[], durable=durable, timeout=0.3)
+    async def sell(ctx: Context) -> None:
+        await ctx.step("charge", note, "charge")
+        try:
+            await ctx.step("ship", note, "ship")
+        except asyncio.CancelledError:
+            if undo == "in a step":
+                await ctx.step("refund", note, "refund")
+            elif undo and ctx.cancelled:
+                await note("refund")
+            raise
+
+    with Client(app) as client:
+        assert "did not finish" in client.call("sell").text
+        slow.clear()
+        assert client.call("sell").is_error == bool(undo)
+    assert done == ["charge", "refund" if undo else "ship"]
 
 
 def test_a_crash_repeats_no_step(desk, done):

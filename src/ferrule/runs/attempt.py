@@ -80,6 +80,8 @@ class Attempt:
         """The last step that raised, and its exception."""
         self.refusal: Refusal | None = None
         """Set while the last answer was a no."""
+        self.may_have_undone = False
+        """The handler was told that the run is over for good, or took a step in its clean-up."""
         self._stopping_branches = 0
         self._verified = verified
         self._replay: Replay | None = None

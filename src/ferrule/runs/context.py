@@ -113,6 +113,7 @@ class Context(Injected):
     @property
     def cancelled(self) -> bool:
         """Whether the call was given up for good. False while it may go on, here or elsewhere."""
+        self._attempt.may_have_undone |= self._attempt.cancelled
         return self._attempt.cancelled
 
     @property

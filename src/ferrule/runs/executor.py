@@ -246,12 +246,13 @@ class Executor:
         if isinstance(outcome, Suspended) and (outcome.questions or not outcome.waits):
             if log.round >= (limit := self.settings.max_rounds):
                 problem = f"No result after {limit} rounds of questions (MCP_MAX_ROUNDS)."
-                return self.failure(call, ToolError(problem))
+                return with_cause(self.failure(call, ToolError(problem)), attempt, None)
             for question in outcome.questions:
                 if question.id is not None:
                     log.positions[question.id] = attempt.replay.position
                 elif len(reasons := log.rejections.get(question.key, [])) >= MAX_TRIES:
-                    return self.failure(call, ToolError(f"The client's answer was rejected: {reasons[-1]}."))
+                    problem = f"The client's answer was rejected: {reasons[-1]}."
+                    return with_cause(self.failure(call, ToolError(problem)), attempt, None)
         return outcome
 
     async def _handle(self, call: Call, attempt: Attempt, body: Next | None) -> Outcome | BaseException:

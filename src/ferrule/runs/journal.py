@@ -87,6 +87,8 @@ class Run:
     """The format in which it began."""
     retries: int = 0
     """How often it was taken up again after it had failed. Attempts and deadlines start afresh each time."""
+    took_steps: bool = False
+    """Whether it had taken a step before it was taken up again. One that raised leaves no record."""
 
 
 def step_key(identity: str, turn: int) -> str:

@@ -98,6 +98,7 @@ class _State:
     questions: QuestionLog = dataclasses.field(default_factory=QuestionLog)
     requests: dict[str, Any] = dataclasses.field(default_factory=dict)
     retries: int = 0
+    took_steps: bool = False
     ended_at: float | None = None
     result: dict[str, Any] | None = None
     error: dict[str, Any] | None = None
@@ -219,10 +220,8 @@ class OnceDriver:
         arguments |= {name: value for name, value in call.own_arguments().items() if name not in ignored}
         with contextlib.suppress(Exception):  # Middleware may yet correct them.
             for name, value in tool.bind_as_listed(call.arguments, ignored).items():
-                if name in arguments and isinstance(value, _SCALARS):
-                    arguments[name] = to_jsonable_python(
-                        value.normalize() if type(value) is Decimal else value
-                    )
+                if name in arguments:
+                    arguments[name] = _as_bound(arguments[name], value)
         return dict(canonical(arguments))
 
     def _refusal(self, call: Call, names: tuple[str, ...] | None) -> Completed | Failed:
@@ -275,10 +274,11 @@ class OnceDriver:
         self, call: Call, key: Key, task: Task, held: HeldLease, answers: Answers | None
     ) -> Found | None:
         store, same = held.store, load_call(task.request).keyed_arguments == key.arguments
-        cause = TaskDetail.of(task).cause if task.status in FINISHED and answers is None else None
-        if TaskDetail.of(task).cancelled_idle and not await store.journal(task.id):
-            cause = Cause(resumable=False)
-        if cause is not None and _frees_key(cause, same):
+        detail = TaskDetail.of(task)
+        cause = detail.cause if task.status in FINISHED and answers is None else None
+        # Only now is `attempts` final: a worker may claim the task between a cancel's read and its write.
+        idle = task.status == "cancelled" and (detail.cancelled_idle or not task.attempts)
+        if (idle and not await store.journal(task.id)) or (cause is not None and _frees_key(cause, same)):
             await store.update_task(task.id, self.tasks.lifecycle.forget)
             return None
         if not same:
@@ -317,10 +317,10 @@ class OnceDriver:
         if not same:
             return self._refusal(call, getattr(call.entry, "once_per", None))
         if state.ended_at is not None:
-            if state.cause is None:
+            if state.cause is None or not state.cause.resumable:
                 return state.outcome()
             state.questions.forget(state.cause.question)
-            state = _State(state.questions, retries=state.retries + 1)
+            state = _State(state.questions, retries=state.retries + 1, took_steps=state.cause.took_steps)
             await save()
         elif answers is not None and answers.round == state.questions.round and state.requests:
             audit_answers(call, state.questions, answers.responses)
@@ -330,7 +330,8 @@ class OnceDriver:
         elif state.requests and inline and _can_answer(call, state.requests):
             return Asking(run.id, state.questions.round, state.requests)
 
-        run.journal, run.questions, run.retries = step_entries(journal), state.questions, state.retries
+        run.journal, run.questions = step_entries(journal), state.questions
+        run.retries, run.took_steps = state.retries, state.took_steps
         outcome = await self.executor.execute(call, attempt) if inline else Detached()
         if isinstance(outcome, Abandoned):
             await self.executor.wind_down(call, attempt)
@@ -350,13 +351,38 @@ class OnceDriver:
         return outcome
 
 
+def _as_bound(sent: Any, bound: Any) -> Any:
+    """What was sent, with its plain parts as the handler gets them, and without a model's defaults."""
+    if isinstance(bound, _SCALARS):
+        return to_jsonable_python(bound.normalize() if type(bound) is Decimal else bound)
+    if isinstance(sent, str) and sent.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(ValueError):
+            sent = json.loads(sent)
+    if isinstance(bound, list | tuple | set | frozenset) and all(isinstance(p, _SCALARS) for p in bound):
+        parts = [_as_bound(None, part) for part in bound]
+        return parts if isinstance(bound, list | tuple) else sorted(parts, key=repr)
+    if isinstance(bound, list | tuple) and isinstance(sent, list) and len(sent) == len(bound):
+        return list(map(_as_bound, sent, bound))
+    if not isinstance(sent, dict):
+        return sent
+    known = bound if isinstance(bound, dict) else getattr(bound, "__dict__", {})
+    fields = getattr(type(bound), "__pydantic_fields__", None) or getattr(bound, "__dataclass_fields__", {})
+    return {
+        name: _as_bound(part, known[name]) if name in known else part
+        for name, part in sent.items()
+        if not (name in fields and name in known and known[name] == fields[name].default)
+    }
+
+
 def _task_id(store: Store, key: Key) -> str:
     return digest("task", store.id, key.id)
 
 
 def _frees_key(cause: Cause, same_arguments: bool) -> bool:
-    """Whether a call that ended so is forgotten. If not, a repeat goes on from its records."""
-    return not cause.resumable or (not same_arguments and (cause.declined or not cause.took_steps))
+    """Whether a call that ended so is forgotten. If not, a repeat goes on from its records where it can."""
+    if cause.declined:
+        return not (same_arguments and cause.resumable)
+    return not (same_arguments or cause.took_steps)
 
 
 def _can_answer(call: Call, requests: Mapping[str, Any]) -> bool:

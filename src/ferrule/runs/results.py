@@ -81,9 +81,13 @@ def with_cause(outcome: Completed | Failed, attempt: Attempt, error: BaseExcepti
     """Say why the run ended without its work done, if it did."""
     refusal, chain = attempt.refusal, list(_chain_of(error))
     nothing_since = refusal is not None and refusal.steps_before == attempt.steps_taken
+    # This attempt may have ended ahead of the steps that an earlier one took.
+    took_steps = bool(attempt.steps_taken or attempt.run.journal or attempt.run.took_steps)
     if refusal is not None and (nothing_since or _passes_on_a_refusal(chain, attempt)):
         # Steps that follow a refusal may have undone those before it.
-        outcome.cause = Cause(declined=True, question=refusal.question, resumable=nothing_since)
+        outcome.cause = Cause(
+            declined=True, question=refusal.question, took_steps=took_steps, resumable=nothing_since
+        )
     elif isinstance(outcome, Failed) or outcome.result.get("isError"):
         step, raised = attempt.raised or (None, None)
         if error is not None and not any(link is raised for link in chain):
@@ -91,7 +95,8 @@ def with_cause(outcome: Completed | Failed, attempt: Attempt, error: BaseExcepti
         outcome.cause = Cause(
             None if raised is None else faults.summary(attempt.mask.hide_in_error(raised)),
             step,
-            took_steps=attempt.steps_taken > 0,
+            took_steps=took_steps,
+            resumable=not (took_steps and attempt.may_have_undone),
         )
     return outcome
 

@@ -128,6 +128,7 @@ class StepRunner:
             _cleaning_up.get() or isinstance(sys.exception(), asyncio.CancelledError | Stop)
         ):
             _cleaning_up.set(True)
+            attempt.may_have_undone = True
             return self._take_unrecorded(step)
         return self._take(step)
 

@@ -116,8 +116,10 @@ class TaskDetail:
     """What it was last parked for, beside answers."""
     cause: Cause | None = None
     cancelled_idle: bool = False
-    """Whether it was cancelled while no step could be under way."""
+    """Whether it was parked when it was cancelled."""
     retries: int = 0
+    took_steps: bool = False
+    """Whether it had taken a step before its last retry."""
     history: list[list[Any]] = dataclasses.field(default_factory=list)
     """For operators. See `tasks.history`."""
 

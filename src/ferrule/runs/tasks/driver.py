@@ -54,7 +54,7 @@ class TaskDriver:
             stored.origin,
             stored.format,
         )
-        run.retries = detail.retries
+        run.retries, run.took_steps = detail.retries, detail.took_steps
         self._journal_unread = claim.journal is None
         self._attempt = Attempt(run)
         requester = _StoredRequester(stored, self._progress)

@@ -126,13 +126,9 @@ class Lifecycle:
             return None
         detail = TaskDetail.of(task)
         detail.questions.forget(detail.cause and detail.cause.question)
-        return self._move(
-            task,
-            now,
-            "retry",
-            None,
-            TaskDetail(detail.questions, keys=detail.keys, retries=detail.retries + 1),
-        )
+        fresh = TaskDetail(detail.questions, keys=detail.keys, retries=detail.retries + 1)
+        fresh.took_steps = detail.cause is None or detail.cause.took_steps
+        return self._move(task, now, "retry", None, fresh)
 
     def forget(self, task: Task, now: float) -> Task | None:
         """Let a finished task expire now."""
@@ -140,8 +136,7 @@ class Lifecycle:
 
     def cancel(self, task: Task, now: float) -> Task | None:
         """End at the wish of a client or an operator."""
-        idle = task.status in PARKED or not task.attempts
-        return self._move(task, now, "cancel", "Cancelled.", TaskDetail(cancelled_idle=idle))
+        return self._move(task, now, "cancel", "Cancelled.", TaskDetail(cancelled_idle=task.status in PARKED))
 
     def expire(self, task: Task, now: float) -> Task | None:
         """Fail the task if it has waited too long for an answer."""

@@ -72,7 +72,7 @@ class TaskService:
             owner=owner_of(call.caller),
             tool=call.name,
             request=dump_call(call, run, run.trace or self.telemetry.carrier(), keyed_arguments),
-            detail=TaskDetail(run.questions, retries=run.retries).dump(),
+            detail=TaskDetail(run.questions, retries=run.retries, took_steps=run.took_steps).dump(),
         )
         try:
             return await (await self.store()).create_task(
