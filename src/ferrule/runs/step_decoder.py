@@ -1,0 +1,188 @@
+"""Reads a step's result or exception back from the JSON that `step_values` made of it."""
+
+import base64
+import collections
+import contextlib
+import dataclasses
+import sys
+import typing
+import zoneinfo
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+from pydantic import Secret, SecretBytes, SecretStr
+from pydantic_core import PydanticCustomError, ValidationError
+
+from ferrule.runs import step_data
+from ferrule.runs.step_types import (
+    COLLECTIONS,
+    HTTP_LIBRARIES,
+    Classes,
+    Unrecordable,
+    class_adapter,
+    find_class,
+    is_plain_object,
+)
+
+MAX_ERROR_BYTES = 1024 * 1024
+SECRETS = (SecretStr, SecretBytes, Secret)
+
+
+class Unrecorded:
+    """Stands for a part of an exception that a record cannot hold, such as an open connection."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+
+    def __repr__(self) -> str:
+        return f"<{self._kind}>"
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"A step's record cannot hold this {self.__dict__.get('_kind')}. "
+            f"Catch the exception inside the step, and return its {name}."
+        )
+
+
+class Decoder:
+    """Reads one record. If `lenient`, a part that cannot be read becomes `Unrecorded`."""
+
+    def __init__(self, classes: Classes, *, lenient: bool = False) -> None:
+        self._classes = dict(classes)
+        self._lenient = lenient
+
+    def value(self, data: Any) -> Any:
+        """The value that was encoded, or `Unrecordable`."""
+        if isinstance(data, list):
+            return list(map(self.value, data))
+        if not isinstance(data, dict):
+            return data
+        if "$" not in data:
+            return {key: self.value(item) for key, item in data.items()}
+        if data["$"] == "error":
+            return self._error(data)
+        if data["$"] == "unrecorded":
+            return Unrecorded(data["value"])
+        if data["$"] == "data":
+            return step_data.put_together(data["kind"], *self.value(data["value"]))
+        try:
+            return self._tagged(data["$"], self._class(*data["class"]), data)
+        except Exception as error:
+            if self._lenient:
+                return Unrecorded(data["class"][1])
+            raise Unrecordable(f"its {data['class'][1]} cannot be read back ({error})") from error
+
+    def _tagged(self, tag: str, kind: Any, data: dict[str, Any]) -> Any:
+        value = data["value"] if tag == "pydantic" else self.value(data["value"])
+        if tag == "enum" and issubclass(kind, Enum):
+            return kind(value)
+        if tag == "secret" and issubclass(kind, SECRETS):
+            return kind(value)
+        if tag == "dict":
+            mapping = kind.__new__(kind)
+            for key, item in value:
+                mapping[key] = item
+            if data["factory"]:
+                mapping.default_factory = self._class(*data["factory"])
+            return mapping
+        if tag in ("collection", "bytes", "scalar"):
+            base: Any = next(
+                b for b in (*COLLECTIONS, bytes, bytearray, str, int, float) if issubclass(kind, b)
+            )
+            value = base64.b64decode(value) if tag == "bytes" else base(value)
+            made = base.__new__(kind, value)
+            if base in (list, set, collections.deque, bytearray):
+                base.__init__(made, value)
+            return made
+        if tag == "model":
+            model = kind.model_construct(set(data["given"]))
+            known = {name: item for name, item in value.items() if name in kind.model_fields}
+            if missing := kind.model_fields.keys() - vars(model).keys() - known.keys():
+                raise Unrecordable(f"the field {min(missing)!r} is new, and has no default")
+            vars(model).update(
+                {name: known.get(name, vars(model).pop(name, None)) for name in kind.model_fields}
+            )
+            if model.__pydantic_extra__ is not None:
+                model.__pydantic_extra__.update({n: item for n, item in value.items() if n not in known})
+            if model.__pydantic_private__ is not None:
+                model.__pydantic_private__.update(self.value(data["private"]) or {})
+            return model
+        if tag == "object" and (self._lenient or is_plain_object(kind)):
+            made = object.__new__(kind)
+            for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+                if field.name not in value and field.default_factory is not dataclasses.MISSING:
+                    value[field.name] = field.default_factory()
+            for name, item in value.items():
+                object.__setattr__(made, name, item)
+            return made
+        if tag == "datetime":
+            moment = kind.fromisoformat(value)
+            zone = zoneinfo.ZoneInfo(data["zone"]) if data["zone"] else moment.tzinfo
+            return moment.replace(tzinfo=zone, fold=data["fold"])
+        if tag == "numpy":
+            return sys.modules["numpy"].array(value, dtype=data["dtype"])[()]
+        if tag == "request" and kind.__module__ in HTTP_LIBRARIES:
+            return kind(*value.split(" ", 1), headers=data["headers"])
+        if tag == "response" and kind.__module__ in HTTP_LIBRARIES:
+            response = kind(value, content=self.value(data["content"]), request=self.value(data["request"]))
+            # Afterwards, because the content is decompressed already.
+            response.headers = type(response.headers)(list(map(tuple, data["headers"])))
+            return response
+        if tag == "pydantic" and (adapter := class_adapter(kind)):
+            return adapter.validate_python(value)
+        raise Unrecordable("the class has become another kind")
+
+    def _error(self, data: dict[str, Any]) -> BaseException:
+        args, text = self.value(data["args"]), data.get("value")
+        error: BaseException = Exception(*args)
+        for name in data["types"]:
+            with contextlib.suppress(Exception):
+                # A class that nothing has imported cannot be in an `except` clause.
+                kind: Any = self._class(*name, may_import=False)
+                if kind is ValidationError:
+                    return _validation_error(*args, hide_input="input_value=" not in (text or ""))
+                if issubclass(kind, BaseException):
+                    error = self._filled(kind, args, data["parts"])
+                    if text is not None and _text_of(error) != text:
+                        # Its text is made from a part that the record does not hold.
+                        members = {"__str__": lambda _: text, "__module__": kind.__module__}
+                        error = self._filled(type(kind.__name__, (kind,), members), args, data["parts"])
+                    break
+        return error
+
+    def _filled(self, kind: Any, args: list[Any], parts: Mapping[str, Any]) -> BaseException:
+        builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+        error: BaseException = builtin.__new__(kind, *(args if issubclass(kind, BaseExceptionGroup) else ()))
+        object.__setattr__(error, "args", tuple(args))
+        for name, part in parts.items():
+            with contextlib.suppress(AttributeError, TypeError):
+                object.__setattr__(error, name, self.value(part))
+        return error
+
+    def _class(self, module: str, name: str, *, may_import: bool = True) -> type:
+        if (module, name) not in self._classes:
+            self._classes[module, name] = find_class(module, name, may_import)
+        return self._classes[module, name]
+
+
+def _text_of(error: BaseException) -> str | None:
+    try:
+        return str(error)[:MAX_ERROR_BYTES]
+    except Exception:
+        return None
+
+
+def _validation_error(title: str, problems: list[Any], *, hide_input: bool) -> ValidationError:
+    def line(problem: Any) -> Any:
+        known = {key: part for key, part in problem.items() if key != "msg"}
+        with contextlib.suppress(KeyError, TypeError):
+            if (
+                ValidationError.from_exception_data(title, [typing.cast(Any, known)]).errors()[0]["msg"]
+                == problem["msg"]
+            ):
+                return known
+        return known | {"type": PydanticCustomError(problem["type"], problem["msg"], problem.get("ctx"))}
+
+    lines = [line(problem) for problem in problems if isinstance(problem, dict) and "input" in problem]
+    return ValidationError.from_exception_data(title, lines, hide_input=hide_input)
