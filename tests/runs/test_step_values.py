@@ -112,6 +112,7 @@ VALUES = [
     collections.OrderedDict(b=1, a=2),
     collections.Counter("aab"),
     collections.deque([1]),
+    collections.deque([1], maxlen=2),
     Colour.RED,
     datetime.datetime(2027, 3, 1, tzinfo=zoneinfo.ZoneInfo("Europe/Oslo")),
     [datetime.date(2027, 1, 1), datetime.time(1), datetime.timedelta(days=400, microseconds=1)],
@@ -126,6 +127,26 @@ VALUES = [
 def test_a_value_comes_back_whole_with_no_annotation(value):
     for got in seen_on_each_run(lambda: value):
         assert (got, type(got), repr(got)) == (value, type(value), repr(value))
+
+
+@pytest.mark.parametrize("content", [{"a": 1}, [1], (1,), {1}, "a", b"a", 1.5], ids=repr)
+def test_a_subclass_of_a_built_in_type_keeps_the_attributes_that_can_be_recorded(content):
+    page = type(f"Paged{type(content).__name__}", (type(content),), {})(content)
+    vars(page).update(token="next", first=Point(1), lock=threading.Lock(), parent=[page], rest=iter([1]))
+    for got in seen_on_each_run(lambda: page):
+        assert (got, vars(got)) == (content, {"token": "next", "first": Point(1)})
+    assert list(page.rest) == [1]
+
+
+def test_a_dict_whose_items_are_its_attributes_stays_one():
+    class Dotted(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    for got in seen_on_each_run(lambda: Dotted(order=Dotted(id=7))):
+        got.order.id += 1
+        assert got == {"order": {"id": 8}}
 
 
 def test_a_subclass_of_the_declared_type_keeps_every_field():

@@ -85,16 +85,18 @@ class Decoder:
                 mapping[key] = item
             if data["factory"]:
                 mapping.default_factory = self._class(*data["factory"])
-            return mapping
+            return self._with_attributes(mapping, data)
         if tag in ("collection", "bytes", "scalar"):
             base: Any = next(
                 b for b in (*COLLECTIONS, bytes, bytearray, str, int, float) if issubclass(kind, b)
             )
             value = base64.b64decode(value) if tag == "bytes" else base(value)
             made = base.__new__(kind, value)
-            if base in (list, set, collections.deque, bytearray):
+            if base is collections.deque:
+                base.__init__(made, value, data.get("maxlen"))
+            elif base in (list, set, bytearray):
                 base.__init__(made, value)
-            return made
+            return self._with_attributes(made, data)
         if tag == "model":
             model = kind.model_construct(set(data["given"]))
             known = {name: item for name, item in value.items() if name in kind.model_fields}
@@ -132,6 +134,16 @@ class Decoder:
         if tag == "pydantic" and (adapter := class_adapter(kind)):
             return adapter.validate_python(value)
         raise Unrecordable("the class has become another kind")
+
+    def _with_attributes(self, made: Any, data: dict[str, Any]) -> Any:
+        """Those that its class has just set stay: they belong to the new content."""
+        if data.get("attributes") == "items":
+            object.__setattr__(made, "__dict__", made)
+        else:
+            for name, part in data.get("attributes", ()):
+                with contextlib.suppress(Unrecordable):
+                    vars(made).setdefault(name, self.value(part))
+        return made
 
     def _error(self, data: dict[str, Any]) -> BaseException:
         args, text = self.value(data["args"]), data.get("value")

@@ -5,13 +5,14 @@ calls no `__init__` or `__reduce__` that a record could choose, which is why thi
 """
 
 import base64
+import collections
 import contextlib
 import datetime
 import functools
 import math
 import re
 import types
-from collections.abc import Mapping, MappingView
+from collections.abc import Iterator, Mapping, MappingView
 from enum import Enum
 from typing import Any
 
@@ -77,8 +78,8 @@ def plain(data: Any) -> Any:
 
 
 class _Encoder:
-    def __init__(self) -> None:
-        self.classes: Classes = {}
+    def __init__(self, classes: Classes | None = None) -> None:
+        self.classes = {} if classes is None else classes
 
     def value(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -96,13 +97,19 @@ class _Encoder:
         if isinstance(value, dict):
             factory = getattr(value, "default_factory", None)
             pairs = [[part(key), part(item)] for key, item in value.items()]
-            return self.tagged("dict", kind, pairs, factory=isinstance(factory, type) and self.name(factory))
+            factory = isinstance(factory, type) and self.name(factory)
+            return self.tagged("dict", kind, pairs, factory=factory, **self.attributes(value, depth))
         if self.takes_apart(kind) and (parts := step_data.take_apart(value)):
             return {"$": "data", "kind": parts[0], "value": part(parts[1:])}
         if isinstance(value, COLLECTIONS):
-            return self.tagged("collection", kind, list(map(part, value)))
+            more = self.attributes(value, depth)
+            if isinstance(value, collections.deque):
+                more["maxlen"] = value.maxlen
+            return self.tagged("collection", kind, list(map(part, value)), **more)
         if isinstance(value, bytes | bytearray):
-            return self.tagged("bytes", kind, base64.b64encode(value).decode())
+            return self.tagged(
+                "bytes", kind, base64.b64encode(value).decode(), **self.attributes(value, depth)
+            )
         if isinstance(value, SECRETS):
             return self.tagged("secret", kind, part(value.get_secret_value()))
         if isinstance(value, BaseModel):
@@ -126,8 +133,18 @@ class _Encoder:
             return self._http(value, depth)
         if isinstance(value, str | int | float):
             text = str.__str__(value) if isinstance(value, str) else repr(value.real)
-            return self.tagged("scalar", kind, text)
+            return self.tagged("scalar", kind, text, **self.attributes(value, depth))
         return self.other(value, depth)
+
+    def attributes(self, value: Any, depth: int) -> dict[str, Any]:
+        """What a subclass of a built-in type has beside its content, as far as that can be recorded."""
+        if (attributes := getattr(value, "__dict__", {})) is value:
+            return {"attributes": "items"}
+        kept = []
+        for name, part in attributes.items():
+            with contextlib.suppress(Exception):
+                kept.append([name, _AttributeEncoder(self.classes).value(part, depth - 1)])
+        return {"attributes": kept} if kept else {}
 
     def takes_apart(self, kind: Any) -> bool:
         return step_data.is_data(kind) and not (
@@ -167,6 +184,23 @@ class _Encoder:
         )
 
 
+class _AttributeEncoder(_Encoder):
+    """Reads nothing lazy, and follows no link to a value that has attributes, such as a tree's parent."""
+
+    def value(self, value: Any, depth: int) -> Any:
+        if isinstance(value, Iterator):
+            raise Unrecordable("an iterator")
+        return super().value(value, depth)
+
+    def attributes(self, value: Any, depth: int) -> dict[str, Any]:
+        if getattr(value, "__dict__", None):
+            raise Unrecordable("a link")
+        return {}
+
+    def takes_apart(self, kind: Any) -> bool:
+        return False
+
+
 class _ErrorEncoder(_Encoder):
     def __init__(self) -> None:
         super().__init__()
@@ -194,6 +228,10 @@ class _ErrorEncoder(_Encoder):
             finally:
                 self._path.pop()
         return {"$": "unrecorded", "value": type(value).__name__}
+
+    def attributes(self, value: Any, depth: int) -> dict[str, Any]:
+        # They may hold credentials.
+        return {}
 
     def takes_apart(self, kind: Any) -> bool:
         # An exception's iterators stay unread, and its mappings may hold credentials.
