@@ -226,6 +226,26 @@ def test_a_credential_that_a_body_repeats_is_hidden(api):
         )
 
 
+def test_a_key_is_hidden_in_a_successful_reply_too_and_other_settings_are_not(api):
+    headers = {
+        "Authorization": 'Token token="tok-0123456789abcdef"',
+        "X-Auth-Email": "ada.lovelace@example.com",
+    }
+    query = {"apikey": "ABCD/0123456789+EF==", "account": "the-analytical-engine", "appid": "s3cret/key"}
+    plain = "ada.lovelace@example.com, the-analytical-engine"
+    with api.client(one(), headers=headers, query=query) as client:
+        for said, shown in {
+            "Your key ABCD/0123456789+EF== is over its limit": "Your key [credential] is over its limit",
+            r"ABCD\/0123456789\u002BEF\u003d\u003d": "[credential]",
+            "Seen: tok-0123456789abcdef": "Seen: [credential]",
+            r"/x?appid\u003ds3cret%2fkey": "/x?appid=[credential]",
+            "/login?next=%2Fx%3Fappid%3Ds3cret%252Fkey": "/login?next=%2Fx%3Fappid%3D[credential]",
+            plain: plain,
+        }.items():
+            api.replies.append((200, JSON, f'{{"note": "{said}"}}'.encode()))
+            assert client.call("op").value == {"note": shown}
+
+
 def test_a_key_that_the_api_repeats_in_a_url_reaches_neither_the_model_nor_another_origin(api):
     with Recorder().serving() as other, api.client(one(), query={"key": "s3cr/t"}) as client:
         api.replies.append((200, {"link": '</x?key=s3cr%2Ft&page=2>; rel="next", </x?a&key=s3cr/t>'}, b""))

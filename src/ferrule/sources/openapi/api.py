@@ -7,7 +7,7 @@ import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
-from urllib.parse import quote, quote_plus, unquote, unquote_plus, urlencode, urljoin, urlsplit
+from urllib.parse import quote, unquote, unquote_plus, urlencode, urljoin, urlsplit
 
 from ferrule.errors import ArgumentError, ToolError
 from ferrule.runs.context import Context
@@ -21,6 +21,10 @@ MAX_REDIRECTS = 10
 HIDDEN = "[credential]"
 # A shorter value, such as `json` or `v2`, is no secret, and may stand in a reply for another reason.
 _SHORTEST_SECRET = 8
+_SHORTEST_KEY = 16
+_KEY_NAME = re.compile(r"(authorization|key|token|secret|password)$", re.IGNORECASE)
+# As in `Bearer A`, `a=A; b=B` and `Token token="A"`.
+_BETWEEN_WORDS = re.compile(r'[\s;,]+(?:[\w-]+=(?=[^=]))?|"')
 _QUERY = re.compile(r"\?([^\s#>]*)")
 
 Computed = Callable[[Context], Mapping[str, str] | Awaitable[Mapping[str, str]]]
@@ -114,18 +118,19 @@ class Api:
         raise ToolError(f"The API redirected more than {MAX_REDIRECTS} times.")
 
     def _hide_credentials(self, reply: Reply, headers: Mapping[str, str]) -> bytes:
-        """An error may quote any credential, and any reply may repeat its own URL, as for the next page."""
-        if reply.status < 300:
-            secrets = [(f"{quote_plus(name)}=", value) for name, value in self.query.items()]
-        else:
-            sent = [str(value) for name, value in headers.items() if CREDENTIAL_HEADER.search(name.lower())]
-            words = [word for value in sent for word in re.split(r"[\s;]+(?:[\w-]+=(?=[^=]))?", f" {value}")]
-            secrets = [("", value) for value in (*self.query.values(), *words)]
+        """An error may quote any credential. Data loses only what is surely one, or is in its own URL."""
+        sent = list(self.query.items())
+        for name, value in headers.items():
+            if CREDENTIAL_HEADER.search(name.lower()):
+                sent += [(name, word) for word in _BETWEEN_WORDS.split(f" {value}")]
         body = reply.body
-        for before, value in secrets:
-            if len(value) >= _SHORTEST_SECRET:
-                for spelling in (value, value.replace("/", "\\/"), quote_plus(value), quote(value)):
-                    body = body.replace(f"{before}{spelling}".encode(), f"{before}{HIDDEN}".encode())
+        for name, value in sent:
+            if len(value) < _SHORTEST_SECRET:
+                continue
+            if reply.status >= 300 or (len(value) >= _SHORTEST_KEY and _KEY_NAME.search(name)):
+                body = _hide(body, "", value)
+            elif name in self.query:
+                body = _hide(body, f"{name}=", value)
         return body
 
     def _without_credentials(self, query: re.Match[str]) -> str:
@@ -210,6 +215,24 @@ class _Write:
         self._request.headers["idempotency-key"] = self._ctx.idempotency_key
         reply = await self._endpoint.api.exchange(self._endpoint.base_url, self._request, self._ctx)
         return reply.status, reply.headers, reply.body
+
+
+def _hide(body: bytes, before: str, secret: str) -> bytes:
+    """Replace the secret where it follows `before`, however a URL or JSON escapes either."""
+    # The search is slow, and no escape changes a letter or a digit.
+    if max(re.findall("[A-Za-z0-9]*", secret), key=len).encode() not in body:
+        return body
+    kept, hidden = ("".join(map(_spellings, text)) for text in (before, secret))
+    return re.sub(f"({kept}){hidden}".encode(), rb"\1" + HIDDEN.encode(), body)
+
+
+def _spellings(character: str) -> str:
+    """A pattern for it as it is, escaped in JSON, or percent-encoded once or twice."""
+    if character.isascii() and character.isalnum():
+        return character
+    plain = "[ +]" if character == " " else re.escape(character)
+    encoded = "".join(f"%(?:25)?{byte:02x}" for byte in character.encode())
+    return rf"(?:\\?{plain}|(?i:{encoded}|\\u{ord(character):04x}))"
 
 
 def cookies_in(header: str) -> set[str]:
