@@ -182,6 +182,7 @@ def test_a_member_that_context_lacks_is_found_with_its_line_and_what_to_write(fe
 
 TIMED = """
 import asyncio
+from asyncio import timeout as within
 
 @app.tool(durable=True)
 async def follow(ctx: Context) -> None:
@@ -190,6 +191,8 @@ async def follow(ctx: Context) -> None:
         await ctx.step("quick", print)
         await ctx.wait_for("parcel", str)  # timeout=
     await asyncio.wait_for(ctx.confirm("Sure?"), 60)  # ctx.sleep
+    async with within(60):
+        await ctx.sample("Sum it up")  # ctx.sleep
     await ctx.wait_for("parcel", str, timeout=60)
 """
 

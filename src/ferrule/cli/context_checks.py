@@ -45,7 +45,7 @@ _TIMERS = (
 _OWN_LIMITS = {
     "sleep": "Sleep for the shorter time",
     **dict.fromkeys(("wait_for", "approval"), "Give it timeout="),
-    **dict.fromkeys(("ask", "confirm", "visit"), "Race it against ctx.sleep in a task"),
+    **dict.fromkeys(("ask", "confirm", "visit", "sample", "roots"), "Race it against ctx.sleep in a task"),
 }
 
 
@@ -90,13 +90,19 @@ def context_mistakes(modules: Iterable[ModuleType]) -> Iterator[Finding]:
 
 
 def _under_timers(tree: ast.Module) -> Iterator[ast.AST]:
+    timers = set(_TIMERS)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            timers |= {
+                each.asname or each.name for each in node.names if f"{node.module}.{each.name}" in _TIMERS
+            }
     for node in ast.walk(tree):
         calls = (
             [item.context_expr for item in node.items]
             if isinstance(node, ast.With | ast.AsyncWith)
             else [node]
         )
-        if any(isinstance(call, ast.Call) and ast.unparse(call.func) in _TIMERS for call in calls):
+        if any(isinstance(call, ast.Call) and ast.unparse(call.func) in timers for call in calls):
             yield from ast.walk(node)
 
 
