@@ -184,8 +184,8 @@ def test_the_provider_token_reaches_the_api_and_not_the_model(api, method):
         client.call("op")
         token = api.seen[0].headers["authorization"].removeprefix("Bearer ")
         api.replies += [(status, {}, f"Got {token}".encode()) for status in (200, 401)]
-        assert client.call("op").text == "Got [provider token]"
-        assert client.call("op").text.endswith("Got [provider token]")
+        assert client.call("op").text == "Got [credential]"
+        assert client.call("op").text.endswith("Got [credential]")
 
 
 @pytest.mark.parametrize(("method", "times"), [("get", 2), ("post", 1), ("put", 1), ("delete", 1)])
