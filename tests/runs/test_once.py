@@ -10,7 +10,7 @@ import httpx2
 import pytest
 from pydantic import BaseModel, Field, SecretStr
 
-from ferrule import App, Caller, Context, Declined, DefinitionError, ToolError
+from ferrule import App, Auth, Caller, Context, Declined, DefinitionError, ToolError
 from ferrule.testing import Client, RequestError
 from tests.support.wire import ASKABLE, LEGACY, MODERN, TASKS, eventually, text
 
@@ -457,6 +457,29 @@ def test_a_client_that_gave_up_on_its_answer_and_calls_again_joins_its_task(app,
     go.set()
     assert text(wire.call("pay")) == "paid"
     assert done == [True]
+
+
+@pytest.mark.parametrize("name", ["X-User-Id", "X-Forwarded-Email"])
+@pytest.mark.parametrize("key", ["k" * 32, None], ids=["shared key", "no auth"])
+def test_a_gateways_call_for_another_user_is_no_retry(app, done, serve, connect, name, key):
+    go = threading.Event()
+
+    @app.tool(durable=True)
+    async def my_orders(ctx: Context) -> str:
+        done.append(ctx.headers[name])
+        await asyncio.to_thread(go.wait, 30)
+        return ctx.headers[name]
+
+    url = serve(app, **({"auth": Auth(api_keys=f"gateway:{key}")} if key else {}))
+    token = {"Authorization": f"Bearer {key}"} if key else {}
+    ann, bob = (connect(url, headers={name: user, **token}) for user in ("ann", "bob"))
+    ann.http.timeout = httpx2.Timeout(1.1)
+    with pytest.raises(httpx2.TimeoutException):
+        ann.call("my_orders")
+    ann.http.timeout = bob.http.timeout
+    go.set()
+    assert [text(wire.call("my_orders")) for wire in (bob, ann)] == ["bob", "ann"]
+    assert done == ["ann", "bob"]
 
 
 def test_a_tool_has_its_own_wait_and_a_call_after_the_handle_is_a_new_one(app):

@@ -61,6 +61,8 @@ _MARGIN_SECONDS = 3600
 _SIDE_BY_SIDE_SECONDS = 1
 _SCALARS = (str, int, float, Decimal, UUID, Enum, datetime.date, datetime.time, type(None))
 _PER_REQUEST = re.compile(r"mcp-|content-length|trace|baggage|request-id|correlation|forwarded|cf-ray|date$")
+# A gateway may call for many people, with one token or none.
+_FOR_WHOM = re.compile(r"user|email|principal|identity|tenant|account|org|workspace|team|project|customer")
 
 
 class Key(NamedTuple):
@@ -177,9 +179,13 @@ class OnceDriver:
 
         With no `task` yet, that is a new one, or the one of an earlier call whose caller heard no reply.
         """
-        tool, headers = call.entry, {} if call.caller else request.headers
+        tool = call.entry
         assert isinstance(tool, Tool)
-        stable = {name: value for name, value in headers.items() if not _PER_REQUEST.search(name)}
+        stable = {
+            name: value
+            for name, value in request.headers.items()
+            if _FOR_WHOM.search(name) or not (call.caller or _PER_REQUEST.search(name))
+        }
         key = digest(owner_of(call.caller), tool.name, "retry", self._arguments(call, tool), stable)
         store, ttl = await self.store(), self.tasks.wait_seconds(tool.name) + RETRY_SECONDS
         own = f"{task.id if task else self.tasks.id_of(run)} {time.time()!r}"
