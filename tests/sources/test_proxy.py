@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import sys
 from pathlib import Path
 
@@ -179,6 +180,52 @@ def test_an_edited_tool_is_sent_once_through_questions_and_crashes(upstream, ups
         assert upstream.did == ["greet x"] * 2
         assert "may have arrived" in client.call("hello", answers=[True], crash_after="begin a request").text
         assert upstream.did == ["greet x"] * 2
+
+
+@pytest.mark.parametrize(
+    ("upstream_era", "durable", "tool", "ask"),
+    [
+        ("modern", False, "ship", False),
+        ("modern", True, "ship", True),
+        ("legacy", True, "ship", True),
+        ("modern", True, "ship_later", False),
+        ("legacy", False, "ship_later", False),
+    ],
+)
+def test_a_keyed_call_that_failed_at_the_server_is_made_again_by_its_repeat(
+    upstream, tmp_path, upstream_era, durable, tool, ask
+):
+    app = upstream.over_http(upstream_era)
+    app.edit(tool, once_per=["order"], durable=durable)
+    with Client(app) as client:
+        call = functools.partial(
+            client.call, tool, {"order": "A", "boxes": 1, "ask": ask}, answers=[True] * ask
+        )
+        assert call(crash_after="send a request").text == "The carrier is down."
+        assert upstream.did == ["ship"]
+        assert call().text == "The carrier is down."
+        (tmp_path / "mended").touch()
+        assert call().text == "Shipped"
+        assert call(answers=[]).text == "Shipped"
+    assert upstream.did == ["ship"] * 3
+
+
+def test_a_keyed_call_that_may_have_arrived_is_not_made_again_by_its_repeat(upstream):
+    app = upstream.over_stdio("modern")
+    app.edit("die", once_per=[], durable=True)
+    with Client(app) as client:
+        assert all("may have arrived" in client.call("die").text for _ in range(2))
+    assert upstream.did == ["die"]
+
+
+def test_an_edited_tool_refuses_bad_arguments_before_it_asks_or_takes_a_key(upstream, tmp_path):
+    app = upstream.over_http("legacy")
+    app.edit("ship", confirm=True, once_per=["order"], rename={"boxes": "parcels"})
+    (tmp_path / "mended").touch()
+    with Client(app) as client:
+        assert "'parcels' is a required" in client.call("ship", {"order": "A"}).text
+        assert "- parcels: must" in client.call("ship", {"order": "A", "parcels": "many"}).text
+        assert client.call("ship", {"order": "A", "parcels": 2}, answers=[True]).text == "Shipped"
 
 
 def test_a_durable_call_that_was_under_way_when_the_proxy_died_is_not_sent_again(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from ferrule import App, Context, Link, Result
+from ferrule import App, Context, Link, Result, ToolError
 
 
 class Name(BaseModel):
@@ -52,6 +52,17 @@ def make(ledger):
     @app.tool
     def environment() -> list[str]:
         return sorted(os.environ)
+
+    async def ship(order: str, boxes: int, ctx: Context, ask: bool = False) -> str:
+        if ask:
+            await ctx.confirm("Ship it?")
+        note("ship")
+        if not Path(ledger).with_name("mended").exists():
+            raise ToolError("The carrier is down.")
+        return "Shipped"
+
+    app.tool(ship)
+    app.tool(ship, name="ship_later", task="required")
 
     @app.tool
     def die():

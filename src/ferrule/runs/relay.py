@@ -15,6 +15,7 @@ class Relay:
         self.modern = call.requester.modern
         self.asks_by_link = call.durable
         self.may_become_task = call.may_detach
+        self.retries = run.retries
         unknown_elsewhere = run.writer is None and not run.journal
         self.runs_only_once = unknown_elsewhere and not (call.depth or call.entry.middleware)
         """Whether nothing can make the handler run again, once it has returned."""

@@ -1,11 +1,13 @@
 """Tools, resources and prompts that show what a server lists, and pass on what it returns.
 
-The server checks the arguments, by a schema of any dialect. They and its results go through unchanged.
+The server checks the arguments, by a schema of any dialect. They and its results go through unchanged,
+unless the tool is edited.
 """
 
+import contextlib
 import re
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from mcp import MCPError
 from mcp.shared.inbound import mcp_param_headers, x_mcp_header_map
@@ -19,7 +21,7 @@ from ferrule.catalog.resource import Subscriber
 from ferrule.catalog.schemas import CheckedSchema
 from ferrule.catalog.templates import Template
 from ferrule.catalog.tool import ToolOptions, fitted_name
-from ferrule.errors import NotFound
+from ferrule.errors import DefinitionError, NotFound
 from ferrule.runs.context import Context
 from ferrule.runs.faults import TASKS_EXTENSION, resource_not_found
 from ferrule.sources.mcp.exchange import Json
@@ -100,6 +102,19 @@ class ForwardedTool(Tool):
     def render(self, value: Any) -> Json:
         """The server's result as it is, or what middleware has returned in its place."""
         return dict(value) if isinstance(value, Forwarded) else super().render(value)
+
+    def with_options(self, changes: ToolOptions, subject: str) -> Self:
+        """An edited tool checks its arguments itself, where it can read the schema.
+
+        The server would do so only after a question was put or a key was taken, and by its own names.
+        """
+        tool = super().with_options(changes, subject)
+        if isinstance(unchecked := tool._arguments, _Unchecked) and tool.input_schema is unchecked.schema:
+            schema = {key: value for key, value in unchecked.schema.items() if key != "$schema"}
+            with contextlib.suppress(DefinitionError):
+                tool._arguments, tool._bind_edited = CustomArguments(tool.handler, schema), None
+                tool._arguments.schema = unchecked.schema
+        return tool
 
     def _read_arguments(self, schema: Mapping[str, Any] | None, subject: str) -> None:
         super()._read_arguments(schema, subject)

@@ -2,7 +2,7 @@
 
 A handler runs again from its top after a question or a crash. So each request is two steps: the first
 records that it is about to be sent, and the second what came back. A run that finds only the first does
-not send.
+not send. A call that has failed for certain is made anew when its run is retried.
 """
 
 import asyncio
@@ -14,7 +14,13 @@ from typing import Any
 
 from mcp import MCPError
 from mcp.shared.dispatcher import CallOptions
-from mcp_types import CLIENT_CAPABILITIES_META_KEY, LOG_LEVEL_META_KEY
+from mcp_types import (
+    CLIENT_CAPABILITIES_META_KEY,
+    CONNECTION_CLOSED,
+    INVALID_REQUEST,
+    LOG_LEVEL_META_KEY,
+    PARSE_ERROR,
+)
 
 from ferrule.auth.guard import META_KEY as TOKEN_META_KEY
 from ferrule.caller import owner_of
@@ -36,20 +42,26 @@ _QUESTIONS = ("elicitation", "sampling", "roots")
 _CALL_AGAIN_SECONDS = 0.25
 _FIRST_POLL_SECONDS = 0.02
 _CANCEL_SECONDS = 3
+_FAILURE_CHARACTERS = 500
+# The SDK's client gives these for a reply that it cannot read, which may have told of a success.
+_UNREAD_REPLY = (PARSE_ERROR, INVALID_REQUEST, CONNECTION_CLOSED)
 
 
 class _Once:
     """The two steps of a request. Only a run in which `begin` has really run may send it."""
 
-    def __init__(self, connect: Callable[[], Awaitable[object]], send: Callable[[], Awaitable[Json]]) -> None:
-        self._connect, self._send = connect, send
+    def __init__(
+        self, connect: Callable[[], Awaitable[object]], send: Callable[[], Awaitable[Json]], retries: int
+    ) -> None:
+        self._connect, self._send, self._retries = connect, send, retries
         self._begun = False
         self._outcome: Json | None = None
 
-    async def begin(self) -> None:
+    async def begin(self) -> int:
         if not self._begun:
             await self._connect()
         self._begun = True
+        return self._retries
 
     async def finish(self) -> Json:
         if not self._begun:
@@ -73,11 +85,28 @@ class Forwarding:
         # A 2025 client answers on its open request, and so to this replica.
         self._mailbox = self._relay.mailbox() if self._modern or ctx.task_id else None
         self._requests = 0
+        self._retries_when_sent = 0
         self._link: Link
         self._headers: Mapping[str, str]
 
     async def result(self, params: Json, mirrored: Mapping[str, str], as_task: bool = False) -> Json:
         """The server's final result. `mirrored` has the headers that repeat arguments."""
+        while True:
+            outcome = await self._call(params, mirrored, as_task)
+            if not (self._requests and (failure := _certain_failure(outcome))):
+                return _result_of(outcome)
+            try:
+                await self._ctx.step("check the outcome", self._raise_unless_retried, failure)
+            except ToolError:
+                return _result_of(outcome)
+
+    async def _raise_unless_retried(self, failure: str) -> str:
+        """As a step, this is not recorded if it ends the run, and so it is where a retry goes on."""
+        if self._relay.retries == self._retries_when_sent:
+            raise ToolError(failure)
+        return "It failed, and is made again."
+
+    async def _call(self, params: Json, mirrored: Mapping[str, str], as_task: bool) -> Json:
         ctx = self._ctx
         request = functools.partial(self._request, ctx.method, mirrored=mirrored)
         first = {**params, "task": {}} if as_task else params
@@ -85,9 +114,9 @@ class Forwarding:
             first = {**params, "inputResponses": ctx.params["inputResponses"]}
         outcome = await self._once(functools.partial(request, first))
         for _ in range(MAX_ROUNDS):
-            result = _result_of(outcome)
             if _is_final(outcome):
-                return result
+                return outcome
+            result = outcome["result"]
             if result.get("resultType") == "task":
                 return await self._follow(result["taskId"])
             send: Callable[[], Awaitable[Json]]
@@ -103,13 +132,13 @@ class Forwarding:
         raise ToolError(f"The server {self._server.name!r} still has questions after {MAX_ROUNDS} rounds.")
 
     async def _once(self, send: Callable[[], Awaitable[Json]], connect: bool = True) -> Json:
-        once = _Once(self._connect if connect else lambda: asyncio.sleep(0), send)
+        once = _Once(self._connect if connect else lambda: asyncio.sleep(0), send, self._relay.retries)
         if self._relay.runs_only_once and not self._requests:
             await once.begin()
             if _is_final(outcome := await once.finish()):
                 return outcome
         self._requests += 1
-        await self._ctx.step("begin a request", once.begin)
+        self._retries_when_sent = await self._ctx.step("begin a request", once.begin)
         return await self._ctx.step("send a request", once.finish)
 
     async def _connect(self) -> None:
@@ -175,7 +204,7 @@ class Forwarding:
                     "answer the task", self._about_task, "tasks/update", task_id, inputResponses=answers
                 )
                 answered = [*answered, *answers]
-        return _result_of(task)
+        return task
 
     async def _poll(self, task_id: str, answered: list[str]) -> Json:
         pause, polls = _FIRST_POLL_SECONDS, 0
@@ -218,11 +247,13 @@ class Forwarding:
                 answer = (await self._answers(outcome["result"]))[""]
                 send = functools.partial(self._held.answer, outcome["held"], answer, ctx, self._mailbox)
                 outcome = await self._once(send, connect=False)
-        return _result_of(outcome)
+        return outcome
 
     async def _wait_2025(self, task_id: str) -> Json:
         await self._connect()
-        return await self._request("tasks/result", {"taskId": task_id})
+        outcome = await self._request("tasks/result", {"taskId": task_id})
+        # Whatever kept this request from the server, its task may still be running.
+        return outcome | {"in_doubt": True} if "failure" in outcome else outcome
 
     async def _about_task(self, method: str, task_id: str, **params: Any) -> Json:
         await self._connect()
@@ -250,6 +281,20 @@ def _is_final(outcome: Json) -> bool:
     result = outcome.get("result", {})
     is_2025_task = "task" in result and not result.get("content")
     return result.get("resultType") not in ("input_required", "task") and not is_2025_task
+
+
+def _certain_failure(outcome: Json) -> str | None:
+    """What went wrong, if the server has said that the call failed, or has not taken its request."""
+    if error := outcome.get("error"):
+        return (
+            None if error["code"] in _UNREAD_REPLY else error["message"][:_FAILURE_CHARACTERS] or "An error"
+        )
+    if "failure" in outcome:
+        return None if outcome.get("in_doubt") else str(outcome["failure"])
+    if not outcome["result"].get("isError"):
+        return None
+    texts = (str(block.get("text", "")) for block in outcome["result"].get("content") or ())
+    return " ".join(texts)[:_FAILURE_CHARACTERS] or "A tool error"
 
 
 def _result_of(outcome: Json) -> Json:

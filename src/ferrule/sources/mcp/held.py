@@ -17,7 +17,7 @@ from ferrule.errors import StoreError, ToolError
 from ferrule.runs.context import Context
 from ferrule.runs.mailbox import Mailbox
 from ferrule.sources.mcp.exchange import Exchange, Json, Question
-from ferrule.sources.mcp.links import Unavailable
+from ferrule.sources.mcp.links import InDoubt, Unavailable
 
 logger = logging.getLogger("ferrule.sources")
 
@@ -58,7 +58,8 @@ class HeldQuestions:
         except MCPError as error:
             return {"error": error.error.model_dump(mode="json", exclude_none=True)}
         except ToolError as error:
-            return {"failure": str(error), "unavailable": isinstance(error, Unavailable)}
+            unavailable, in_doubt = isinstance(error, Unavailable), isinstance(error, InDoubt)
+            return {"failure": str(error), "unavailable": unavailable, "in_doubt": in_doubt}
 
     async def answer(self, key: str, answer: Json, ctx: Context, mailbox: Mailbox | None) -> Json:
         """Give the server the answer, and return the next outcome."""
@@ -75,7 +76,8 @@ class HeldQuestions:
         return {
             "failure": "The connection on which the server asked has ended, so the answer may not have "
             "reached it. The call did arrive, so it was not sent again. Find out what it did before you "
-            "repeat it."
+            "repeat it.",
+            "in_doubt": True,
         }
 
     async def close(self) -> None:

@@ -38,6 +38,10 @@ class Unavailable(ToolError):
     """The server did not reply. The text says whether the request may have arrived."""
 
 
+class InDoubt(Unavailable):
+    """The server may have acted on the request, or may still do so."""
+
+
 class Link:
     """A session with the server, opened at first need and again after it has ended."""
 
@@ -102,7 +106,7 @@ class Link:
             except ConnectionClosedError as error:
                 if isinstance(error.__cause__, httpx2.ConnectError):
                     raise Unavailable(f"The server {name!r} cannot be reached. Nothing was sent.") from None
-                raise Unavailable(
+                raise InDoubt(
                     f"The connection to the server {name!r} ended. The call may have arrived, so it was "
                     "not sent again. Find out whether it took effect before you repeat it."
                 ) from None
@@ -113,7 +117,7 @@ class Link:
                     session.closed.set()
                     continue
                 if status in (401, 403, 429) or (status >= 500 and error.data is None):
-                    kind = Unavailable if status >= 429 else ToolError
+                    kind = InDoubt if status >= 500 else Unavailable if status == 429 else ToolError
                     raise kind(f"The server {name!r} answered HTTP {status}: {error.message}") from None
                 raise
             finally:
