@@ -181,6 +181,17 @@ def test_a_call_that_timed_out_goes_on_only_if_it_has_undone_nothing(app, done, 
     assert done == ["charge", "refund" if undo else "ship"]
 
 
+@pytest.mark.parametrize("durable", [False, True])
+def test_a_call_that_ran_out_of_rounds_counts_as_failed(app, durable):
+    @app.tool(once_per=[], durable=durable)
+    async def survey(questions: int, ctx: Context) -> bool:
+        return all([await ctx.confirm("Fine?") for _ in range(questions)])
+
+    with Client(app, max_rounds=1) as client:
+        assert "MCP_MAX_ROUNDS" in client.call("survey", {"questions": 2}, answers=[True]).text
+        assert client.call("survey", {"questions": 1}, answers=[True]).value is True
+
+
 def test_a_crash_repeats_no_step(desk, done):
     assert desk.call("refund", {"order": "A"}, answers=[True], crash_after="pay").text == "Refunded to ann"
     assert done == ["pay A 10", "mail"]
