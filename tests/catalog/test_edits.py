@@ -98,6 +98,15 @@ def test_a_confirmation_shows_no_fixed_value_and_is_not_asked_in_vain(app, paid,
         assert client.call("pay", {"n": 5}, answers=[True]).value == [5, "secret", False]
 
 
+def test_a_confirmations_text_shows_what_the_tool_will_get(app):
+    with pytest.raises(DefinitionError, match=r"confirm has \{amt\}.* Use one of: n,"):
+        app.edit("pay", rename={"amt": "n"}, confirm="Pay {amt}?")
+    app.edit("pay", fixed={"tenant": "acme"}, confirm="Pay {amt} for {tenant}, force: {force}?")
+    with as_ann(app) as client:
+        [question] = client.call("pay", {"amt": 5}, answers=[False]).questions
+    assert question.message == "Pay 5 for acme, force: false?"
+
+
 def test_an_approval(app, paid):
     app.edit("pay", approval="boss")
     with as_ann(app) as client:

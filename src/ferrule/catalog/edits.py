@@ -26,6 +26,7 @@ MAX_SHOWN_CHARACTERS = 1_000
 
 Confirmation = bool | str | Callable[[dict[str, Any]], str]
 
+_PLACEHOLDER = re.compile(r"\{([\w.-]+)\}")
 _SENT = "ferrule.sent_arguments"
 # They could name an argument, and the handler's own check still applies them.
 _CONDITIONS = (
@@ -80,6 +81,7 @@ class Edit:
         tool = original.with_options(self.options, self.subject)
         changes_arguments = self.rename or self.describe or self.fixed or self.hide
         translation = self._change_arguments(tool) if changes_arguments else None
+        unsent = self._unsent_values(tool)
 
         async def translate(ctx: Any, call_next: Any) -> Any:
             ctx.state.setdefault(_SENT, dict(ctx.arguments))
@@ -94,7 +96,7 @@ class Edit:
         async def ask(ctx: Any, call_next: Any) -> Any:
             # Nobody is asked about a call that cannot run. Unknown names are for the executor to judge.
             tool.bind(ctx.arguments, ignored=ctx.arguments)
-            message = self._message(ctx.name, ctx.state[_SENT])
+            message = self._message(ctx.name, ctx.state[_SENT], unsent)
             if self.confirm and not await ctx.confirm(message):
                 raise Declined
             if self.approval:
@@ -155,11 +157,23 @@ class Edit:
         tool.relist(_with_own_references(listed, schema), translation.bind, bool(gone), self.subject)
         return translation
 
-    def _message(self, name: str, arguments: dict[str, Any]) -> str:
+    def _unsent_values(self, tool: Tool) -> dict[str, Any]:
+        """What a confirmation's text shows for the arguments that a client leaves out or cannot send."""
+        fields = tool.input_schema.get("properties") or {}
+        values = {**self.fixed}
+        values |= {name: f.get("default") if isinstance(f, dict) else None for name, f in fields.items()}
+        for name in _PLACEHOLDER.findall(self.confirm) if isinstance(self.confirm, str) else ():
+            if values and name not in values:
+                problem = f"confirm has {{{name}}}, which is no argument after the edit"
+                raise DefinitionError(self.subject, problem, f"Use one of: {', '.join(values)}")
+        return values
+
+    def _message(self, name: str, arguments: dict[str, Any], unsent: dict[str, Any]) -> str:
         if callable(self.confirm):
             return self.confirm(arguments)
         if isinstance(self.confirm, str):
-            return re.sub(r"\{([\w.-]+)\}", lambda found: _inline(arguments.get(found[1])), self.confirm)
+            values = unsent | arguments
+            return _PLACEHOLDER.sub(lambda found: _inline(values.get(found[1])), self.confirm)
         return described_call(f"Run {name}", arguments)
 
 
