@@ -140,6 +140,23 @@ def test_a_notice_with_many_ways_to_read_on_fits_a_small_budget():
     assert len(reply.text.encode()) <= 200 * 3 + 1
 
 
+@pytest.mark.parametrize(
+    ("texts", "start"),
+    [
+        ([json.dumps(list(range(2000))), "Link: </2>"], '{"text":"Link: </2>","data":[0,1,'),
+        (list(map(str, range(2000))), "[0,1,"),
+    ],
+    ids=["with a note", "a block for each item"],
+)
+def test_text_that_repeats_the_structured_value_is_not_paged_a_second_time(texts, start):
+    app = App("pages", max_result_tokens=TOKENS)
+    app.tool(lambda: Result(texts, list(range(2000))), name="numbers")
+    with Client(app) as client:
+        reply = client.call("numbers")
+    assert reply.content[1]["text"].startswith(start)
+    assert len(reply.raw["_meta"]["ferrule/result"]["next"]) == 1
+
+
 def test_one_tool_can_have_a_budget_and_a_result_that_cannot_be_kept_says_so():
     app = App("one")
     app.tool(lambda: Result("A summary", list(range(5000))), name="numbers", max_result_tokens=TOKENS)

@@ -1,6 +1,5 @@
 """Keeps a result that is too long for a model, and gives it a page at a time."""
 
-import contextlib
 import io
 import json
 from decimal import Decimal
@@ -28,7 +27,7 @@ async def within_budget(result: dict[str, Any], call: Call, tokens: int, files: 
     text, data = "\n".join(texts), result.get("structuredContent")
     if max(paging.size_of(text), paging.size_of(data)) <= budget:
         return result
-    whole = _one_value(text, data)
+    whole = _one_value(texts, data)
     meta: dict[str, Any] = {"bytes": (size := paging.size_of(whole))}
     shape = paging.shape_of(whole)[: max(budget // 8, 60)]
     about = (
@@ -86,19 +85,32 @@ def _text_of(block: dict[str, Any]) -> str | None:
     return text
 
 
-def _one_value(text: str, data: Any) -> Any:
-    """A result's text is most often its structured value again."""
-    parsed: Any = text
-    if data is not None or text.lstrip().startswith(("{", "[")):
-        with contextlib.suppress(ValueError):
-            parsed = from_json(text, allow_inf_nan=False)
+def _one_value(texts: list[str], data: Any) -> Any:
+    """A result's text is most often its structured value again: in one block, or in one for each item."""
     if data is None:
+        text = "\n".join(texts)
+        parsed = _parsed(text) if text.lstrip().startswith(("{", "[")) else text
         return parsed if parsed is text or _parses_without_loss(text) else text
-    return (
-        data
-        if not text or data in (text, parsed) or data == {"result": parsed}
-        else {"text": text, "data": data}
-    )
+    values = [_parsed(text) for text in texts]
+    if _is_given_by(data, texts) or _is_given_by(data, values):
+        return data
+    others = [
+        text
+        for text, value in zip(texts, values, strict=True)
+        if text and not (_is_given_by(data, text) or _is_given_by(data, value))
+    ]
+    return {"text": "\n".join(others), "data": data} if others else data
+
+
+def _is_given_by(data: Any, value: Any) -> bool:
+    return data in (value, {"result": value})
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return text
 
 
 def _parses_without_loss(text: str) -> bool:
