@@ -246,6 +246,22 @@ def test_a_key_is_hidden_in_a_successful_reply_too_and_other_settings_are_not(ap
             assert client.call("op").value == {"note": shown}
 
 
+@pytest.mark.parametrize("durable", [False, True])
+@pytest.mark.parametrize(
+    ("statuses", "corrected"), [([400], True), ([422, 422], True), ([503], False), ([503, 400], False)]
+)
+def test_arguments_that_the_api_refused_can_be_corrected_under_their_key(api, statuses, corrected, durable):
+    app = App.from_openapi(posting(obj(order=STRING, amount=STRING)), api.url)
+    app.edit("op", once_per=["order"], rename={"amount": "sum"}, durable=durable, confirm=True)
+    with Client(app) as client:
+        for status in statuses:
+            api.replies.append((status, {}, b"No"))
+            answers = [] if api.seen else [True]
+            assert f"HTTP {status}" in client.call("op", {"order": "A", "sum": "-5"}, answers=answers).text
+        assert client.call("op", {"order": "A", "sum": "5"}, answers=[True] * corrected).is_error != corrected
+    assert len({seen.headers["idempotency-key"] for seen in api.seen}) == 1 + corrected
+
+
 def test_a_key_that_the_api_repeats_in_a_url_reaches_neither_the_model_nor_another_origin(api):
     with Recorder().serving() as other, api.client(one(), query={"key": "s3cr/t"}) as client:
         api.replies.append((200, {"link": '</x?key=s3cr%2Ft&page=2>; rel="next", </x?a&key=s3cr/t>'}, b""))

@@ -7,7 +7,7 @@ from typing import Any
 from mcp_types import InputRequiredResult
 
 from ferrule.catalog import Resource, Tool
-from ferrule.errors import Declined, ToolError
+from ferrule.errors import ArgumentError, Declined, ToolError
 from ferrule.runs import faults
 from ferrule.runs.access import Access
 from ferrule.runs.attempt import Attempt
@@ -81,8 +81,10 @@ def with_cause(outcome: Completed | Failed, attempt: Attempt, error: BaseExcepti
     """Say why the run ended without its work done, if it did."""
     refusal, chain = attempt.refusal, list(_chain_of(error))
     nothing_since = refusal is not None and refusal.steps_before == attempt.steps_taken
+    # A step that refused its arguments has done nothing, so they can still be corrected.
+    refused = attempt.raised is not None and isinstance(attempt.raised[1], ArgumentError)
     # This attempt may have ended ahead of the steps that an earlier one took.
-    took_steps = bool(attempt.steps_taken or attempt.run.journal or attempt.run.took_steps)
+    took_steps = bool(attempt.steps_taken > int(refused) or attempt.run.journal or attempt.run.took_steps)
     if refusal is not None and (nothing_since or _passes_on_a_refusal(chain, attempt)):
         # Steps that follow a refusal may have undone those before it.
         outcome.cause = Cause(

@@ -13,7 +13,7 @@ from pydantic_core import from_json
 from ferrule.catalog import Audio, File, Image, Result
 from ferrule.catalog.content import BINARY
 from ferrule.catalog.json_values import MAX_DEPTH
-from ferrule.errors import ToolError
+from ferrule.errors import ArgumentError, ToolError
 
 MAX_REPLY_BYTES = 32 * 2**20
 MAX_ERROR_CHARACTERS = 8_000
@@ -49,7 +49,8 @@ def raise_for_status(reply: Reply) -> None:
     if text is None:
         text = f"({len(reply.body)} bytes of {reply.headers.get('content-type', BINARY)})"
     cut = "…" if len(text) > MAX_ERROR_CHARACTERS else ""
-    raise ToolError(f"{message}\n{text[:MAX_ERROR_CHARACTERS]}{cut}".strip())
+    kind = ArgumentError if reply.status in (400, 422) else ToolError
+    raise kind(f"{message}\n{text[:MAX_ERROR_CHARACTERS]}{cut}".strip())
 
 
 def value_of(reply: Reply) -> Any:
