@@ -253,7 +253,9 @@ class StepRunner:
         with attempt.fatal(), _Recording(name):
             encoded, step.classes = step_values.encode(value)
             if json_size(encoded) > (limit := self.settings.max_result_bytes):
-                raise ToolError(f"The result of step {name!r} is over {limit} bytes (MCP_MAX_RESULT_BYTES).")
+                raise ToolError(
+                    f"Step {name!r} ran, but its result is over {limit} bytes (MCP_MAX_RESULT_BYTES)."
+                )
         if isinstance(attempt.stop, Crash):
             raise attempt.stop
         masked = attempt.mask.hide(encoded, attempt.mask.placeholder) if attempt.mask.tokens else encoded

@@ -1,6 +1,7 @@
 """Calls an API: its address, its credentials, its redirects, and writes as steps."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -166,9 +167,9 @@ class Endpoint:
 
         async def write(ferrule_context: Context, **arguments: Any) -> Any:
             call = _Write(self, self._request(arguments), ferrule_context)
-            return value_of(
-                Reply(*await ferrule_context.step(f"{self.method} {self.template}", call.send, arguments))
-            )
+            name = f"{self.method} {self.template}"
+            status, headers, body = await ferrule_context.step(name, call.send, arguments)
+            return value_of(Reply(status, headers, body.encode() if isinstance(body, str) else body))
 
         if self.method not in READS:
             return write
@@ -214,6 +215,10 @@ class _Write:
     async def send(self, arguments: Mapping[str, Any]) -> Any:
         self._request.headers["idempotency-key"] = self._ctx.idempotency_key
         reply = await self._endpoint.api.exchange(self._endpoint.base_url, self._request, self._ctx)
+        with contextlib.suppress(UnicodeError):
+            if b"\0" not in reply.body:
+                # Bytes are recorded in base64, which an operator cannot read.
+                return reply.status, reply.headers, reply.body.decode()
         return reply.status, reply.headers, reply.body
 
 
