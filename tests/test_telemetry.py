@@ -62,6 +62,15 @@ def test_one_trace_runs_from_the_client_through_rounds_steps_and_the_task(app, s
     assert "hunter2" not in "".join(span.to_json() for span in spans.get_finished_spans())
 
 
+def test_a_call_through_call_tool_is_known_by_the_tool_inside(app, serve, connect, spans):
+    app.tool(lambda: "Open", name="status")
+    connect(serve(app, tool_search=True)).result(
+        "tools/call", {"name": "call_tool", "arguments": {"name": "status"}}
+    )
+    [span] = eventually(lambda: [s for s in spans.get_finished_spans() if s.name.startswith("tools/call")])
+    assert (span.name, span.attributes["gen_ai.tool.name"]) == ("tools/call status", "status")
+
+
 def test_metrics_count_calls_errors_the_queue_and_streams(app, serve, connect, reader):
     app.tool(lambda: None, name="job", task="required")
     wire = connect(serve(app, run_tasks=False), capabilities=TASKS)

@@ -347,7 +347,7 @@ class Runtime:
         telemetry = self._telemetry
         telemetry.start(lambda: len(self.subscriptions.open), lambda: len(self._worker.running))
         if telemetry.tracing or telemetry.metering:
-            self.server.middleware.insert(0, TelemetryMiddleware(telemetry, self.catalog, self.server))
+            self.server.middleware.insert(0, TelemetryMiddleware(telemetry, self._access, self.server))
         if telemetry.metering and self._access.summary.task_tools:
             self._spawn(self._measure_queue())
 

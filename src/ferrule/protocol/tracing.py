@@ -6,9 +6,9 @@ from typing import Any
 from mcp.server.context import CallNext
 from mcp.server.lowlevel import Server
 
-from ferrule.catalog import Catalog
 from ferrule.protocol.methods import METHODS, method_info
 from ferrule.protocol.request import ClientRequest, SdkContext
+from ferrule.runs.access import Access
 from ferrule.telemetry import Telemetry
 
 
@@ -17,7 +17,7 @@ class TelemetryMiddleware:
     """SDK middleware. Only names that the server knows become labels, so a client cannot add series."""
 
     telemetry: Telemetry
-    catalog: Catalog
+    access: Access
     server: Server[Any]
 
     async def __call__(self, ctx: SdkContext, call_next: CallNext) -> Any:
@@ -33,11 +33,12 @@ class TelemetryMiddleware:
             "network.transport": "pipe" if ctx.request is None else "tcp",
         }
         details = {"jsonrpc.request.id": str(ctx.request_id)}
-        target = str(request.params.get(method.name or ""))
-        if method.target == "tool" and target in self.catalog.tools:
+        params, catalog = request.params, self.access.catalog
+        target = str(self.access.named(params) if method.target == "tool" else params.get(method.name or ""))
+        if method.target == "tool" and target in catalog.tools:
             labels |= {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": target}
             name = f"{name} {target}"
-        elif method.target == "prompt" and target in self.catalog.prompts:
+        elif method.target == "prompt" and target in catalog.prompts:
             labels["gen_ai.prompt.name"] = target
             name = f"{name} {target}"
         elif method.target == "resource":
