@@ -178,3 +178,28 @@ def test_lists_have_the_files_order_whichever_server_starts_first(tmp_path):
         eventually(lambda: "slow_add" in app.catalog.tools)
         names = [tool["name"] for tool in client.list_tools()]
     assert [name for name in names if name.endswith("_add")] == ["slow_add", "quick_add"]
+
+
+def test_a_command_may_use_its_own_env(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEY", "outer")
+    entry = {"command": "npx", "args": ["mcp-remote", "--header", "Authorization:${AUTH}", "${KEY}"]}
+    entry["env"] = {"AUTH": "Bearer ${KEY}", "KEY": "inner"}
+    other = {"command": "x", "args": ["${KEY}"]}
+    servers = read_servers(saved(tmp_path / "mcp.json", {"mcpServers": {"a": entry, "b": other}}))
+    assert [server.command[-2:] for server, _ in servers] == [
+        ["Authorization:Bearer outer", "inner"],
+        ["x", "outer"],
+    ]
+
+
+def test_a_command_line_that_is_longer_than_a_files_name(tmp_path):
+    document = {"mcpServers": {"a": {"command": f"serve --token {'x' * 300}"}}}
+    [(server, _)] = read_servers(saved(tmp_path / "mcp.json", document))
+    assert server.command == ["serve", "--token", "x" * 300]
+
+
+@pytest.mark.parametrize(("tools", "served"), [(["add"], ["add"]), (["*"], ["add", "die"]), ([], [])])
+def test_copilots_list_of_tools(tmp_path, tools, served):
+    document = {"mcpServers": {"a": {"type": "local", "command": "x", "tools": tools}}}
+    [(server, _)] = read_servers(saved(tmp_path / "mcp.json", document))
+    assert list(filter(server.serves, ["add", "die"])) == served

@@ -1,6 +1,7 @@
 """Reads the servers of a client's configuration file, such as `mcp.json`."""
 
 import dataclasses
+import functools
 import io
 import json
 import logging
@@ -82,7 +83,7 @@ class _Reader:
         """Whether the entry is `ferrule run` of this very file, which would start itself without end."""
         try:
             words = self._command(entry)
-        except _Unusable:
+        except (_Unusable, SettingsError):
             return False
         folder = self._folder / str(entry.get("cwd") or "")
         return "run" in words and any(
@@ -91,22 +92,27 @@ class _Reader:
 
     def server(self, name: str, entry: Mapping[str, Any]) -> Server:
         disabled = [tool for key in ("disabledTools", "excludeTools") for tool in _names(entry, key) or ()]
+        # GitHub Copilot lists them under "tools", where other clients keep an object of settings.
+        only = _names(entry, "tools" if isinstance(entry.get("tools"), list) else "includeTools")
         return dataclasses.replace(
             self._with_all_tools(name, entry),
-            only_tools=_names(entry, "includeTools"),
+            only_tools=None if only and "*" in only else only,
             disabled_tools=disabled,
         )
 
     def _with_all_tools(self, name: str, entry: Mapping[str, Any]) -> Server:
         if url := entry.get("url") or entry.get("serverUrl") or entry.get("httpUrl"):
             return Server.of(self._text(url), name, {"headers": self._texts(entry, "headers")})
-        command, env = self._command(entry), self._texts(entry, "env")
+        options: ServerOptions = {"env": self._env(entry), "cwd": self._path(entry.get("cwd") or "")}
+        return Server.of(self._command(entry), name, options)
+
+    def _env(self, entry: Mapping[str, Any]) -> dict[str, str]:
+        env = self._texts(entry, "env")
         if entry.get("envFile"):
             if not (path := self._path(entry["envFile"])).is_file():
                 raise _Unusable(f"its envFile {path} does not exist")
             env = _env_file(path) | env
-        options: ServerOptions = {"env": env, "cwd": self._path(entry.get("cwd") or "")}
-        return Server.of(command, name, options)
+        return env
 
     def _command(self, entry: Mapping[str, Any]) -> list[str]:
         given, args = entry.get("command"), entry.get("args") or []
@@ -114,17 +120,18 @@ class _Reader:
             raise _Unusable('it has neither a "command" nor a "url"')
         if not isinstance(args, list):
             raise _Unusable('its "args" is not a list')
-        words = (
-            [self._text(word) for word in given] if isinstance(given, list) else [self._text(given).strip()]
-        )
+        # As in mcp-remote's `--header Authorization:${AUTH}`, a word may use the entry's own variables.
+        text = functools.partial(self._text, environment=self._environment | self._env(entry))
+        words = list(map(text, given)) if isinstance(given, list) else [text(given).strip()]
         program = os.path.expanduser(words[0])
-        if len(words) == 1 and " " in program and not (shutil.which(program) or self._path(program).exists()):
+        is_program = shutil.which(program) or os.path.exists(self._folder / program)
+        if len(words) == 1 and " " in program and not is_program:
             # Cursor takes a whole command line here.
             try:
                 words = [word.strip('"') for word in shlex.split(program, posix=os.name != "nt")]
             except ValueError as error:
                 raise _Unusable(f"its command cannot be split into words ({error})") from None
-        return [os.path.expanduser(words[0]), *words[1:], *map(self._text, args)]
+        return [os.path.expanduser(words[0]), *words[1:], *map(text, args)]
 
     def _path(self, value: Any) -> Path:
         return self._folder / os.path.expanduser(self._text(value).strip())
@@ -134,10 +141,12 @@ class _Reader:
             raise _Unusable(f'its "{key}" is not an object')
         return {name.strip(): self._text(value) for name, value in given.items() if value is not None}
 
-    def _text(self, value: Any) -> str:
-        return _VARIABLE.sub(self._value, value) if isinstance(value, str) else json.dumps(value)
+    def _text(self, value: Any, environment: Mapping[str, str] | None = None) -> str:
+        if not isinstance(value, str):
+            return json.dumps(value)
+        return _VARIABLE.sub(lambda found: self._value(found, environment or self._environment), value)
 
-    def _value(self, found: re.Match[str]) -> str:
+    def _value(self, found: re.Match[str], environment: Mapping[str, str]) -> str:
         name, default = found[1].strip(), found[2]
         if name in self._known:
             return self._known[name]
@@ -145,7 +154,7 @@ class _Reader:
             # Nobody can be prompted, so the input comes from the environment.
             default = self._defaults.get(name := name.removeprefix("input:"), default)
             name = re.sub(r"\W", "_", name).upper()
-        value = self._environment.get(name := name.removeprefix("env:"))
+        value = environment.get(name := name.removeprefix("env:"))
         if not value and default is not None:
             return str(default)
         if value is None:
