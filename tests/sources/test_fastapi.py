@@ -120,3 +120,13 @@ def test_routes_added_later_still_reach_the_apps_own_document(shop):
     Module.from_fastapi(shop)
     shop.get("/new")(lambda: 1)
     assert "/new" in shop.openapi()["paths"]
+
+
+def test_a_value_never_reaches_a_route_that_the_document_leaves_out():
+    api, users = fastapi.FastAPI(), fastapi.APIRouter()
+    users.get("/export", include_in_schema=False)(lambda: "everyone")
+    users.get("/{name}", operation_id="user")(lambda name: name)
+    api.include_router(users, prefix="/users")
+    with Client(App.from_fastapi(api)) as client:
+        assert client.call("user", {"name": "ann"}).value == "ann"
+        assert "is another operation" in client.call("user", {"name": "export"}).text

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any, Unpack
 from urllib.parse import unquote
 
@@ -44,7 +44,27 @@ def add_fastapi_tools(
     """Add the tools, and start and stop the app with the module."""
     host = _Host(api, f"http://{host_name.strip()}")
     module.lifespan(host.lifespan)
-    add_tools(module, document, lambda _: host.origin, lambda op: functools.partial(host.send, op), **options)
+    hidden = [
+        (method, route.path_format)
+        for route in _routes(api)
+        if not getattr(route, "include_in_schema", True)
+        for method in route.methods or ()
+    ]
+    add_tools(
+        module,
+        document,
+        lambda _: host.origin,
+        lambda op: functools.partial(host.send, op),
+        hidden,
+        **options,
+    )
+
+
+def _routes(api: Any) -> Iterable[Any]:
+    import fastapi.routing
+
+    # Newer versions keep an included router whole, and list its routes through this function.
+    return getattr(fastapi.routing, "iter_route_contexts", list)(api.routes)
 
 
 @dataclasses.dataclass
@@ -114,11 +134,9 @@ class _Host:
 
     def _refuse_other_route(self, operation: Operation, scope: dict[str, Any]) -> None:
         """Starlette decodes a path before it routes, so only a `{name:path}` can take a slash."""
-        import fastapi.routing
-
-        # Newer versions keep an included router whole, and list its routes through this function.
-        routes = getattr(fastapi.routing, "iter_route_contexts", list)(self._api.routes)
-        route = next((route for route in routes if route.matches(dict(scope))[0] is Match.FULL), None)
+        route = next(
+            (each for each in _routes(self._api) if each.matches(dict(scope))[0] is Match.FULL), None
+        )
         if getattr(route, "path_format", None) != operation.path:
             names = " or ".join(VARIABLE.findall(operation.path))
             raise ArgumentError(f"This API cannot take a slash in {names}.")

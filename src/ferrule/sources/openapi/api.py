@@ -14,7 +14,7 @@ from ferrule.errors import ArgumentError, ToolError
 from ferrule.runs.context import Context
 from ferrule.runs.task_record import CREDENTIAL_HEADER
 from ferrule.sources.openapi.inputs import VARIABLE, Inputs
-from ferrule.sources.openapi.operations import READS, Operation
+from ferrule.sources.openapi.operations import READS
 from ferrule.sources.openapi.reply import Reply, raise_for_status, value_of
 from ferrule.sources.openapi.request import Request, write_request
 
@@ -153,8 +153,8 @@ class Endpoint:
     template: str
     accept: str
     inputs: Inputs
-    operations: Sequence[Operation]
-    """All of the document's, served or not."""
+    routes: Sequence[tuple[str, str]]
+    """The method and path of each operation that the API is known to have, served or not."""
 
     def handler(self) -> Callable[..., Awaitable[Any]]:
         """The tool's function. It takes a context only if it needs one, since that costs time."""
@@ -197,8 +197,8 @@ class Endpoint:
         """
         own = [VARIABLE.sub("{}", segment) for segment in _segments(self.template)]
         found = []
-        for other in self.operations:
-            if other.method == self.method and len(theirs := _segments(other.path)) == len(own):
+        for method, path in self.routes:
+            if method == self.method and len(theirs := _segments(path)) == len(own):
                 shape = (VARIABLE.sub("{}", segment) for segment in theirs)
                 differing = {index: segment for index, segment in enumerate(shape) if segment != own[index]}
                 if differing and all("{}" in own[i] and "{}" not in text for i, text in differing.items()):

@@ -3,7 +3,7 @@
 import functools
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypedDict, Unpack
 from urllib.parse import urljoin, urlsplit
 
@@ -79,9 +79,13 @@ def add_tools(
     document: Document,
     address: Callable[[Operation], str],
     sender: Callable[[Operation], Send],
+    other_routes: Iterable[tuple[str, str]] = (),
     **options: Unpack[ApiOptions],
 ) -> None:
-    """Add a tool for each operation that is chosen. A flaw in one is logged, and costs only that one."""
+    """Add a tool for each operation that is chosen. A flaw in one is logged, and costs only that one.
+
+    `other_routes` has the method and path of what the API serves beyond its document.
+    """
     check_options(options, ApiOptions, document.subject)
     headers, query = options.get("headers") or {}, options.get("query") or {}
     fixed = {} if callable(headers) else headers
@@ -96,6 +100,7 @@ def add_tools(
             supplied |= {("cookie", key) for key in cookies_in(value)}
     supplied |= {("header", name) for name in _key_headers(document) if callable(headers)}
     chosen, confirmed = _choose(everything := operations_of(document), options)
+    routes = [*((operation.method, operation.path) for operation in everything), *other_routes]
     schemas = Schemas(document)
     for operation in chosen:
         try:
@@ -106,7 +111,7 @@ def add_tools(
                 template_of(operation.path),
                 _accept(operation, document),
                 inputs_of(operation, document, schemas, supplied),
-                everything,
+                routes,
             )
             tool = Tool(endpoint.handler(), _tool_options(operation, endpoint))
         except Exception as error:
