@@ -188,3 +188,42 @@ def test_a_dict_that_contains_itself():
     node = obj(name=STRING)
     node["properties"] |= dict.fromkeys("abcdef", node)
     assert len(json.dumps(tools(posting(node)))) < 5_000
+
+
+def test_a_code_keeps_its_leading_zero():
+    # PyYAML writes 08 with no quotes, since it is no octal number.
+    codes = ["07", "08", "09", "10"]
+    assert read_yaml(yaml.safe_dump(codes)) == codes
+    assert read_yaml("[0, -0, 0.5, 10, 0x10, 0742]") == [0, 0, 0.5, 10, 16, "0742"]
+
+
+def test_whole_sections_in_other_files_under_any_folder_name(tmp_path):
+    folder = tmp_path / "C# 100%25"
+    folder.mkdir()
+    files = {
+        "main.json": document({"$ref": "paths.json"}, components={"schemas": {"$ref": "schemas.json"}}),
+        "paths.json": {"/x": {"$ref": "x.json"}},
+        "x.json": posting({"$ref": "main.json#/components/schemas/A"})["paths"]["/x"],
+        "schemas.json": {"A": obj(a=STRING)},
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+    assert tools(folder / "main.json")["op"]["inputSchema"]["properties"] == {"a": STRING}
+    with pytest.raises(DefinitionError, match=r"paths\.json is outside"):
+        tools(files["main.json"])
+
+
+def test_a_reference_that_passes_through_itself_costs_only_its_schema():
+    assert "op" in tools(posting(ref("A/b"), schemas={"A": ref("A/b")}))
+
+
+def test_a_name_or_tag_that_is_also_a_method():
+    paths = {
+        "/chains": {"get": operation("chains", tags=["Options"]), "delete": operation("delete")},
+        "/sql": {"post": operation("query"), "delete": operation("delete_1")},
+        "/posts": {"get": operation("posts", tags=["Post"])},
+    }
+    assert list(tools(document(paths), exclude=["Options", "query", "delete"])) == ["posts"]
+    assert list(tools(document(paths), include=["POST", "OPTIONS"])) == ["query"]
+    with pytest.raises(DefinitionError, match="both a method and"):
+        tools(document(paths), include="Post")

@@ -226,3 +226,18 @@ def test_an_exploded_object_cannot_set_another_parameter(api):
         for name in ("Tenant", "key"):
             assert "a parameter of its own" in client.call("op", {"filter": {name: "x"}}).text
     assert not api.seen
+
+
+def test_a_parent_with_a_discriminator_takes_its_childrens_properties(api):
+    schemas = {
+        "Pet": {**obj(kind=STRING), "discriminator": {"propertyName": "kind"}},
+        "Cat": {"allOf": [ref("Pet"), obj(lives=INTEGER)]},
+    }
+    cat = {"kind": "Cat", "lives": 9}
+    assert api.send(posting(ref("Pet"), schemas=schemas), cat).json == cat
+
+
+def test_each_of_swaggers_files_is_a_part(api):
+    files = {"name": "f", "in": "formData", "type": "array", "items": {"type": "file"}}
+    spec = one(method="post", version="2.0", parameters=[files], consumes=["multipart/form-data"])
+    assert api.send(spec, {"f": ["a", "b"]}).body.count(b"filename=") == 2

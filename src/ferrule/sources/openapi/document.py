@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from ferrule.errors import DefinitionError
 
@@ -48,7 +48,7 @@ class Document:
         self.is_swagger = "openapi" not in root
         self.title = " ".join(str(mapping(root.get("info")).get("title") or "").split()) or "api"
 
-    def target(self, reference: str) -> Any:
+    def target(self, reference: str, depth: int = 8) -> Any:
         """What a `$ref` points to, in this document or in a file under its folder."""
         place, _, pointer = reference.partition("#")
         node: Any = self._other(place) if place else self.root
@@ -56,6 +56,9 @@ class Document:
             raise Flaw(f"{reference} is an anchor, not a path")
         for part in unquote(pointer).split("/")[1:]:
             key = part.replace("~1", "/").replace("~0", "~")
+            if depth and isinstance(onward := mapping(node).get("$ref"), str) and key not in node:
+                # A whole section, such as the schemas, may be in another file.
+                node = self.target(onward, depth - 1)
             try:
                 by_number = isinstance(node, list) or key not in node
                 node = node[int(key) if by_number else key]
@@ -142,6 +145,6 @@ def _rebase(node: Any, file: Path) -> None:
     """Make the references in another file independent of where they stand."""
     if isinstance(node, dict) and isinstance(reference := node.get("$ref"), str) and "://" not in reference:
         place, _, pointer = reference.partition("#")
-        node["$ref"] = f"{file.parent / place if place else file}#{pointer}"
+        node["$ref"] = f"{quote(str(file.parent / unquote(place) if place else file))}#{pointer}"
     for child in node.values() if isinstance(node, dict) else sequence(node):
         _rebase(child, file)

@@ -60,17 +60,25 @@ def select(selection: Selection, among: list[Operation], option: str, what: str)
             chosen.update(filter(selector, among))
         elif not isinstance(selector, str):
             raise DefinitionError(option, f"it holds a {type(selector).__name__}", fix)
-        elif matched := [operation for operation in among if _matches(selector.strip(), operation)]:
+        elif matched := _matching(selector.strip(), among, option):
             chosen.update(matched)
         elif selector.strip().upper() not in METHODS:
             raise DefinitionError(option, f"{selector!r} matches no {what}", fix)
     return chosen
 
 
+def _matching(selector: str, among: list[Operation], option: str) -> set[Operation]:
+    """A word such as `Options` or `query` can be a method, a tag or a name. In capitals it is the method."""
+    by_method = {operation for operation in among if operation.method == selector.upper()}
+    others = {operation for operation in among if selector not in METHODS and _matches(selector, operation)}
+    if by_method and not others <= by_method:
+        fix = f'Write "{selector.upper()}" for the method, "tag:{selector}" for the tag, or the path'
+        raise DefinitionError(option, f"{selector!r} is both a method and a name or tag", fix)
+    return by_method or others
+
+
 def _matches(selector: str, operation: Operation) -> bool:
     first, _, rest = selector.partition(" ")
-    if selector.upper() in METHODS:
-        return selector.upper() == operation.method
     if first.upper() in METHODS and rest.strip().startswith("/"):
         return first.upper() == operation.method and _matches(rest.strip(), operation)
     texts: Iterable[str] = (operation.name, str(operation.definition.get("operationId", "")), *operation.tags)
@@ -83,7 +91,11 @@ def _matches(selector: str, operation: Operation) -> bool:
 
 
 def _unnamed(document: Document) -> Iterator[Operation]:
-    for path, given in mapping(document.root.get("paths")).items():
+    try:
+        paths = document.resolved(mapping(document.root.get("paths")))
+    except Flaw as flaw:
+        raise DefinitionError(document.subject, str(flaw), "Bundle it into one file") from None
+    for path, given in paths.items():
         if str(path).startswith("x-"):
             continue
         try:

@@ -136,7 +136,7 @@ def _goes_as_json(field: Field, value: Any) -> bool:
 
 
 def _parts(field: Field, value: Any) -> Iterator[bytes]:
-    if isinstance(value, list) and not field.explode:
+    if isinstance(value, list) and not (field.explode or field.is_file):
         value = unquote(_DELIMITERS.get(field.style, ",")).join(map(_text, value))
     for item in value if isinstance(value, list) and not is_json(field.media_type) else [value]:
         head = f'Content-Disposition: form-data; name="{_quoted(field.name)}"'

@@ -199,7 +199,8 @@ class Schemas:
         required += [str(name) for name, field in fields.items() if mapping(field).get("required") is True]
         if required := [name for name in required if name not in fields or name in schema["properties"]]:
             schema["required"] = list(dict.fromkeys(required))
-        others = node.get("additionalProperties")
+        # A value of a type with a discriminator has the properties of one of its children too.
+        others = True if fields and "discriminator" in node else node.get("additionalProperties")
         if isinstance(others, bool | dict) and "patternProperties" not in node:
             schema["additionalProperties"] = others is not False and (self.convert(others, depth + 1) or True)
         items = node.get("items")
