@@ -107,6 +107,14 @@ def test_a_confirmations_text_shows_what_the_tool_will_get(app):
     assert question.message == "Pay 5 for acme, force: false?"
 
 
+def test_a_confirmations_text_stays_true_under_a_later_edit(app):
+    app.edit("pay", confirm="Pay {amt}, force: {force}?")
+    app.edit("pay", rename={"amt": "cents"}, fixed={"force": True})
+    with as_ann(app) as client:
+        [question] = client.call("pay", {"cents": 5, "tenant": "t"}, answers=[False]).questions
+    assert question.message == "Pay 5, force: true?"
+
+
 def test_an_approval(app, paid):
     app.edit("pay", approval="boss")
     with as_ann(app) as client:

@@ -82,9 +82,12 @@ class Edit:
         changes_arguments = self.rename or self.describe or self.fixed or self.hide
         translation = self._change_arguments(tool) if changes_arguments else None
         unsent = self._unsent_values(tool)
+        # A later edit may rename or fix an argument, so the client's arguments need not be this edit's.
+        received = f"{_SENT}.{id(self)}"
 
         async def translate(ctx: Any, call_next: Any) -> Any:
-            ctx.state.setdefault(_SENT, dict(ctx.arguments))
+            ctx.state[received] = dict(ctx.arguments)
+            ctx.state.setdefault(_SENT, ctx.state[received])
             if translation is None:
                 return await call_next(ctx)
             ctx.arguments = translation.declared(ctx.arguments)
@@ -96,7 +99,7 @@ class Edit:
         async def ask(ctx: Any, call_next: Any) -> Any:
             # Nobody is asked about a call that cannot run. Unknown names are for the executor to judge.
             tool.bind(ctx.arguments, ignored=ctx.arguments)
-            message = self._message(ctx.name, ctx.state[_SENT], unsent)
+            message = self._message(ctx.name, ctx.state[_SENT], unsent | ctx.state[received])
             if self.confirm and not await ctx.confirm(message):
                 raise Declined
             if self.approval:
@@ -168,11 +171,10 @@ class Edit:
                 raise DefinitionError(self.subject, problem, f"Use one of: {', '.join(values)}")
         return values
 
-    def _message(self, name: str, arguments: dict[str, Any], unsent: dict[str, Any]) -> str:
+    def _message(self, name: str, arguments: dict[str, Any], values: dict[str, Any]) -> str:
         if callable(self.confirm):
             return self.confirm(arguments)
         if isinstance(self.confirm, str):
-            values = unsent | arguments
             return _PLACEHOLDER.sub(lambda found: _inline(values.get(found[1])), self.confirm)
         return described_call(f"Run {name}", arguments)
 

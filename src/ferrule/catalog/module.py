@@ -185,7 +185,7 @@ class Module:
         """Change how this module serves a tool, also one that a loader lists later. Options are `tool`'s.
 
         Args:
-            rename: New names of arguments. The other options go by the old ones.
+            rename: New names of arguments. The other options go by the old ones, but for `confirm`.
             describe: New descriptions of arguments.
             fixed: Values of arguments, which clients then neither see nor set.
             hide: Optional arguments that clients neither see nor set.
