@@ -19,6 +19,14 @@ def take(
     return repr((folder, year, data))
 
 
+PRICED = {"type": ["object", "null"], "properties": {"price": {"type": "number"}}}
+
+
+@app.tool(input_schema={"type": "object", "properties": {"count": {"type": "integer"}, "item": PRICED}})
+def order(**arguments) -> str:
+    return repr(arguments)
+
+
 @app.tool
 def pages():
     return (part for part in ("Front", Image(b"\x89PNG")))
@@ -71,3 +79,11 @@ def test_values_after_a_fixed_query_are_optional_and_in_any_order(client):
     assert client.read("find://all?labels=a,b&kind=book&page=2").text == "2 ['a', 'b']"
     with pytest.raises(RequestError, match="not found"):
         client.read("find://all?kind=film&page=2")
+
+
+def test_a_written_schema_reads_any_number_from_text_at_any_depth(client):
+    given = {"count": "3", "item": {"price": "19.99"}}
+    assert client.call("order", given).value == "{'count': 3, 'item': {'price': 19.99}}"
+    assert client.call("order", {"count": "3.5"}).is_error
+    assert client.call("order", {"count": "9007199254740993.0"}).is_error
+    assert client.call("order", {"item": {"price": "1e999"}}).is_error

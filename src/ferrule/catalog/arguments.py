@@ -122,7 +122,7 @@ class CustomArguments:
         ]
         try:
             if found := found or self._custom.problems(values, MAX_PROBLEMS + 1):
-                values = ArgumentCoercer(self.schema).coerce(values)
+                values = ArgumentCoercer(self.schema, decodes_fractions=True).coerce(values)
                 if not all(map(self._accepts, values)) or self._custom.problems(values, 1):
                     raise ArgumentError(bulleted(INVALID, found))
         except RecursionError:

@@ -1,6 +1,7 @@
 """Reads arguments the way that models and clients really send them."""
 
 import contextlib
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -22,10 +23,12 @@ class ArgumentCoercer:
     """Decodes text where the declared type cannot take it, and drops what stands for "omitted".
 
     It serves one value, and stops with an `ArgumentError` once it has seen `MAX_FAULTS` faults.
+    A fraction stays text, which pydantic reads exactly, unless `decodes_fractions` is set.
     """
 
-    def __init__(self, root: Schema) -> None:
+    def __init__(self, root: Schema, *, decodes_fractions: bool = False) -> None:
         self._root = root
+        self._decodes_fractions = decodes_fractions
         self._missing = 0
         self._invalid = 0
 
@@ -41,7 +44,7 @@ class ArgumentCoercer:
         if options and not takes(options, value):
             value = self._convert(value, options)
         if isinstance(value, dict):
-            return self._object(value, [option for option in options if option.get("type") == "object"])
+            return self._object(value, list(filter(_is_object, options)))
         if isinstance(value, list) and (arrays := [option for option in options if "items" in option]):
             last = max(len(array.get("prefixItems", ())) for array in arrays)
             if len(value) < last:
@@ -58,13 +61,17 @@ class ArgumentCoercer:
             with contextlib.suppress(ValueError):
                 decoded = from_json(value.removeprefix("\ufeff"), allow_inf_nan=False)
                 if takes(options, decoded):
-                    # pydantic reads a number from text itself, and exactly.
-                    return decoded if type(decoded) is not float or _is_choice(options) else value
+                    return value if type(decoded) is float and self._stays_text(decoded, options) else decoded
         self._count_invalid()
         # pydantic would take true for 1, and in a model "NaN" for a float, which passes any check of an
         # amount. It refuses an array, and says what it expected.
         is_nan = isinstance(value, str) and _NOT_FINITE.fullmatch(value) and takes(options, 0.5)
         return [value] if is_nan or isinstance(value, bool) else value
+
+    def _stays_text(self, number: float, options: list[Schema]) -> bool:
+        if self._decodes_fractions and any("number" in option.get("type", ()) for option in options):
+            return not math.isfinite(number)
+        return not _is_choice(options)
 
     def _object(self, value: dict[str, Any], objects: list[Schema]) -> dict[str, Any]:
         if len(objects) > 1:
@@ -135,6 +142,10 @@ def _is_omitted(key: str, value: Any, objects: list[Schema], options: list[Schem
     if value and value.strip() and takes(options, None):
         return False
     return any(key in node.get("properties", ()) and key not in node.get("required", ()) for node in objects)
+
+
+def _is_object(node: Schema) -> bool:
+    return "object" in node.get("type", ()) or "properties" in node
 
 
 def _is_choice(options: list[Schema]) -> bool:
