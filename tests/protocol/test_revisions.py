@@ -8,6 +8,7 @@ from mcp_types import ToolChoice
 from pydantic import BaseModel, Field
 
 from ferrule import App, Audio, Context, Link
+from ferrule.protocol import revisions
 from tests.support.wire import ASKABLE, text
 
 OLDEST, MARCH, JUNE, NOVEMBER = VERSIONS = "2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25"
@@ -114,6 +115,13 @@ def test_results_keep_their_data_in_shapes_that_the_revision_has(start):
         assert ("structuredContent" in total, "3" in text(total)) == (version >= JUNE, True)
         with wire.stream("tools/call", {"name": "count", "_meta": {"progressToken": 1}}) as stream:
             assert ("message" in next(stream)["params"]) == (version >= MARCH)
+
+
+def test_a_result_that_is_only_structured_becomes_text():
+    # As a server behind the proxy may send it.
+    result = {"content": [], "structuredContent": {"total": 3}}
+    assert revisions.result_for(MARCH, result) == {"content": [{"type": "text", "text": '{"total":3}'}]}
+    assert revisions.result_for(JUNE, result) == result
 
 
 def test_tasks_begin_in_november(start):

@@ -6,6 +6,8 @@ The SDK checks every 2025 result against 2025-11-25. Nothing here changes its in
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pydantic_core import to_json
+
 from ferrule.errors import ToolError
 
 Json = dict[str, Any]
@@ -31,6 +33,8 @@ _ADDED: Mapping[str, Mapping[str, str]] = {
 def result_for(version: str, result: Json) -> Json:
     """The result of a core method, as this revision has it."""
     shaped = _keep(version, "result", result)
+    if version < _JUNE and result.get("structuredContent") is not None and not result.get("content"):
+        shaped["content"] = [{"type": "text", "text": to_json(result["structuredContent"]).decode()}]
     for key, shape in _PARTS.items():
         if isinstance(part := shaped.get(key), list):
             shaped[key] = [shape(version, item) for item in part]
