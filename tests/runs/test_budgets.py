@@ -226,3 +226,14 @@ def test_a_selection_invents_no_fields(echo):
     assert read(path="/0:2/a,b").content[1]["text"] == "[7,null]"
     assert "no 'town'" in read(path="/id,town").text
     assert "only one list" in read(path="/id,city/id,city").text
+
+
+def test_the_rest_under_an_empty_key_can_be_read(app):
+    app.tool(lambda: {"": list(range(1000))}, name="grouped")
+    with Client(app) as client:
+        reply = client.call("grouped")
+        numbers = json.loads(reply.content[1]["text"])[""]
+        while following := reply.raw["_meta"]["ferrule/result"]["next"]:
+            reply = client.call("read_result", *following)
+            numbers += json.loads(reply.content[1]["text"])
+    assert numbers == list(range(1000))

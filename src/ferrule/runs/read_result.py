@@ -39,7 +39,9 @@ async def read_result(
     if not set(scopes := kept.details["scopes"]).issubset(caller.scopes if caller else ()):
         raise faults.forbidden(f"This result needs the scopes: {' '.join(scopes)}.", scopes)
     whole = from_json(b"".join([piece async for piece in files.read(kept.id, kept.size)]))
-    value, pointer = paging.select(whole, "" if path.strip() == "/" else path)
+    # Models write / for the whole. As a pointer it is the empty key, to which a notice may lead.
+    means_whole = path.strip() == "/" and not (isinstance(whole, dict) and "" in whole)
+    value, pointer = paging.select(whole, "" if means_whole else path)
     budget = kept.details["budget"]
     if search.strip():
         value = paging.matches(value, search.strip(), pointer)
