@@ -130,3 +130,19 @@ def test_a_value_never_reaches_a_route_that_the_document_leaves_out():
     with Client(App.from_fastapi(api)) as client:
         assert client.call("user", {"name": "ann"}).value == "ann"
         assert "is another operation" in client.call("user", {"name": "export"}).text
+
+
+def test_every_link_header_reaches_the_model():
+    api = fastapi.FastAPI()
+    links = [f'</items?page={page}>; rel="{rel}"' for page, rel in [(1, "prev"), (3, "next"), (9, "last")]]
+
+    @api.get("/items", operation_id="items")
+    def items(response: fastapi.Response):
+        for link in links:
+            response.headers.append("Link", link)
+        return []
+
+    with in_thread(lambda port: api) as url:
+        for app in (App.from_fastapi(api), App.from_openapi(api.openapi(), url)):
+            with Client(app) as client:
+                assert client.call("items").content[-1]["text"] == f"Link: {', '.join(links)}"

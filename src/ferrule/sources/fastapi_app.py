@@ -17,7 +17,7 @@ from ferrule.errors import ArgumentError, DefinitionError, ToolError
 from ferrule.sources.openapi.document import Document
 from ferrule.sources.openapi.inputs import VARIABLE
 from ferrule.sources.openapi.operations import Operation
-from ferrule.sources.openapi.reply import KEPT_HEADERS, MAX_REPLY_BYTES, Reply, too_large
+from ferrule.sources.openapi.reply import MAX_REPLY_BYTES, Reply, kept_headers, too_large
 from ferrule.sources.openapi.request import Request
 from ferrule.sources.openapi.tools import ApiOptions, add_tools
 
@@ -168,9 +168,9 @@ class _Exchange:
 
     async def _send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            given = {name.decode("latin-1").lower(): value for name, value in message.get("headers", ())}
+            given = message.get("headers", ())
             self._status = message["status"]
-            self._headers = {name: given[name].decode("latin-1") for name in KEPT_HEADERS if name in given}
+            self._headers = kept_headers((k.decode("latin-1"), v.decode("latin-1")) for k, v in given)
         elif self.reply.done():
             await asyncio.sleep(0)  # An endless stream must give way, in order to be cancelled.
         elif message["type"] == "http.response.body":

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ferrule.errors import ToolError
 from ferrule.sources.openapi.operations import READS
-from ferrule.sources.openapi.reply import KEPT_HEADERS, MAX_REPLY_BYTES, Reply, too_large
+from ferrule.sources.openapi.reply import MAX_REPLY_BYTES, Reply, kept_headers, too_large
 from ferrule.sources.openapi.request import Request
 
 if TYPE_CHECKING:
@@ -65,9 +65,7 @@ class Network:
                     body += chunk
                     if len(body) > MAX_REPLY_BYTES:
                         raise too_large(response.status)
-                given = response.headers
-                headers = {name: given[name] for name in KEPT_HEADERS if name in given}
-                return Reply(response.status, headers, bytes(body))
+                return Reply(response.status, kept_headers(response.headers.items()), bytes(body))
         except aiohttp.ClientConnectorError as error:
             raise ToolError(f"The API cannot be reached, so nothing was sent: {error}") from None
         except (aiohttp.ClientError, OSError) as error:

@@ -6,6 +6,7 @@ import http.client
 import math
 import re
 import time
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
@@ -29,6 +30,15 @@ class Reply(NamedTuple):
     status: int
     headers: dict[str, str]
     body: bytes
+
+
+def kept_headers(given: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """The headers of a `Reply`. `Link` is a list, which may come on several lines."""
+    kept: dict[str, str] = {}
+    for spelling, value in given:
+        if (name := spelling.lower()) in KEPT_HEADERS:
+            kept[name] = f"{kept[name]}, {value}" if name == "link" and name in kept else value
+    return kept
 
 
 def too_large(status: int) -> ToolError:
