@@ -94,6 +94,15 @@ def test_a_loaders_tools_are_found_and_the_scope_is_asked_for(app, serve, connec
     )
 
 
+def test_a_search_gives_the_whole_tools_that_fit_the_budget_and_names_the_rest(app):
+    with Client(app, max_result_tokens=1000) as client:
+        reply = client.call("search_tools", {"query": "filler", "limit": 50})
+        shown, named = reply.value.values()
+        assert 2700 < len(reply.text) <= 3000
+        assert len({*named, *(tool["name"] for tool in shown)}) == 50
+        assert names(client, named[0])[0] == named[0]
+
+
 def test_a_model_finds_a_tool_that_shares_no_word_with_the_query(app, caplog):
     with Client(app) as client:
         assert names(client, "reimburse the buyer") == []

@@ -6,13 +6,16 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from ferrule.catalog import Depends, Module, Result
+from ferrule.catalog.cost import compact_size
 from ferrule.errors import ToolError
 from ferrule.runs.access import is_visible
+from ferrule.runs.budgets import BYTES_PER_TOKEN
 from ferrule.runs.context import Context
 from ferrule.runs.tasks.service import TaskService
 from ferrule.runs.tasks.waiting import current_task_service
 
 _NOT_FOR_THE_MODEL = ("icons", "_meta")
+_LEFT_OUT = "search_by_name_for_the_schemas_of"
 
 
 async def search_tools(
@@ -33,6 +36,14 @@ async def search_tools(
     found = itertools.islice((tool for tool in ranked if is_visible(tool, caller)), limit)
     listings = (access.listing(tool, modern=True) for tool in found)
     tools = [{key: part for key, part in each.items() if key not in _NOT_FOR_THE_MODEL} for each in listings]
+    if budget := tasks.settings.max_result_tokens * BYTES_PER_TOKEN:
+        # A schema that is cut is of no use, so the best match is whole even if it is over the budget.
+        sizes = itertools.accumulate(compact_size(tool) + 1 for tool in tools)
+        room = budget - compact_size([_LEFT_OUT, "tools", *(tool["name"] for tool in tools)]) - 4
+        if (fitting := max(sum(size <= room for size in sizes), 1)) < len(tools):
+            return Result(
+                structured={"tools": tools[:fitting], _LEFT_OUT: [t["name"] for t in tools[fitting:]]}
+            )
     return Result(structured={"tools": tools})
 
 
