@@ -330,6 +330,28 @@ def test_a_question_stays_open_beside_a_sleep_and_can_lose_a_race(app, done):
         assert task.result().value == "gave up"
 
 
+def test_a_branch_that_was_stopped_for_a_question_goes_on_to_win_the_race(app, done):
+    @app.tool(task="required")
+    async def tool(ctx: Context) -> str:
+        async def remind():
+            await ctx.step("slow", asyncio.sleep, 1.1)
+            for number in range(3):
+                await ctx.step("remind", done.append, number)
+            await ctx.sleep(DAY)
+
+        asking, reminding = asyncio.create_task(ctx.confirm("Sure?")), asyncio.create_task(remind())
+        first, [other] = await asyncio.wait([asking, reminding], return_when=asyncio.FIRST_COMPLETED)
+        other.cancel()
+        return "answered" if asking in first else "gave up"
+
+    with Client(app) as client:
+        task = client.start("tool")
+        task.until("input_required")
+        client.skip(2 * DAY)
+        assert done == [0, 1, 2]
+        assert task.result().value == "gave up"
+
+
 @pytest.mark.parametrize("era", ["modern", "legacy"])
 def test_inline_a_short_wait_waits_and_a_long_one_names_durable(app, done, era):
     @app.tool

@@ -82,6 +82,8 @@ class Attempt:
         """Set while the last answer was a no."""
         self.may_have_undone = False
         """The handler was told that the run is over for good, or took a step in its clean-up."""
+        self.cut_short = False
+        """It paused for a question while another branch was still taking steps."""
         self._stopping_branches = 0
         self._verified = verified
         self._replay: Replay | None = None
@@ -268,6 +270,7 @@ class Attempt:
                 mark = None
                 await let_others_run()
             if self.steps_started and self.loop.time() > deadline:
+                self.cut_short = mark != (self.steps_started, len(self.questions))
                 break
         if self.task is not None and not self.task.done():
             self.halt(reason)

@@ -40,6 +40,7 @@ from ferrule.runs.outcomes import (
     Restart,
     Stop,
     Suspended,
+    Wait,
 )
 from ferrule.runs.questions import MAX_TRIES
 from ferrule.runs.replay import StepMismatch
@@ -56,6 +57,7 @@ logger = logging.getLogger("ferrule.runs")
 
 MAX_CALL_DEPTH = 16
 _CLEAN_UP_SECONDS = 5
+_RESUME_SECONDS = 5
 
 
 @dataclasses.dataclass
@@ -234,6 +236,12 @@ class Executor:
             outcome = task.result()
         elif isinstance(stop, Pause):
             waits = attempt.waits.unfinished if attempt.waits else []
+            if attempt.cut_short and call.task_id is not None:
+                # That branch may be the one that ends the question's wait, as a timeout does.
+                waits = [
+                    *waits,
+                    Wait("the time to go on with other steps", self.waits.clock.now() + _RESUME_SECONDS),
+                ]
             outcome = Suspended(list(attempt.questions.values()), waits=waits)
         else:
             outcome = Detached()

@@ -120,7 +120,9 @@ class AsyncClient:
         call = self._tool_call(tool, arguments, answers)
         async with (
             self._bounded(tool),
-            self._clock.skipping_for(lambda: call.task.taskId if call.task else None),
+            self._clock.skipping_for(
+                lambda: call.task.taskId if call.task else None, self._server.runtime.tasks
+            ),
         ):
             with self._store.crash_after(crash_after):
                 return await call.finish()
@@ -335,7 +337,7 @@ class AsyncTask:
         """Follow the task to its end, skipping time. These answers come after any that `start` was given."""
         __tracebackhide__ = True
         self._call.add_answers(answers)
-        async with self._bounded("the task's result"), self._clock.skipping_for(lambda: self.id):
+        async with self._bounded("the task's result"), self._clock.skipping_for(lambda: self.id, self._tasks):
             return await self._call.task_reply()
 
     async def retry(self) -> None:

@@ -9,6 +9,8 @@ from collections.abc import AsyncIterator, Callable
 from ferrule.runs.clock import Clock
 from ferrule.runs.task_record import TaskDetail
 from ferrule.runs.tasks.lifecycle import Lifecycle
+from ferrule.runs.tasks.service import TaskService
+from ferrule.runs.tasks.waiting import sleeps_past
 from ferrule.store import PARKED, Status, Store, Task
 
 _POLL_SECONDS = 0.005
@@ -55,7 +57,9 @@ class SkippingClock(Clock):
             await asyncio.sleep(_POLL_SECONDS)
 
     @contextlib.asynccontextmanager
-    async def skipping_for(self, task_id: Callable[[], str | None]) -> AsyncIterator[None]:
+    async def skipping_for(
+        self, task_id: Callable[[], str | None], service: TaskService
+    ) -> AsyncIterator[None]:
         """During the block, skip what a call waits for: inline, in its task, or in a task that it makes."""
         began = time.time()
 
@@ -64,6 +68,7 @@ class SkippingClock(Clock):
                 await asyncio.sleep(_POLL_SECONDS * 2)
                 own = task_id()
                 made = [task for task in await self._tasks("waiting", 1) if task.created_at >= began]
+                made = [task for task in made if not _gives_a_handle(task, service)]
                 tasks = [await self._store.get_task(own)] if own else made
                 deadlines = [_deadline(task) for task in tasks if task and task.status == "waiting"]
                 if (first := min([*deadlines, *self._idle.values()], default=math.inf)) < math.inf:
@@ -87,6 +92,13 @@ class SkippingClock(Clock):
     async def _tasks(self, status: Status, limit: int = _EVERY_TASK) -> list[Task]:
         await self._store.open()
         return await self._store.list_tasks(owners=None, status=status, before=None, limit=limit)
+
+
+def _gives_a_handle(task: Task, service: TaskService) -> bool:
+    """Whether the call that made this parked task returns at once, and so waits for none of its time."""
+    tool = service.access.catalog.tools.get(task.tool)
+    has_link = any(wait.approval for wait in TaskDetail.of(task).waits)
+    return bool(tool and tool.durable and (has_link or sleeps_past(task, service.wait_seconds(task.tool))))
 
 
 def _deadline(task: Task) -> float:

@@ -25,6 +25,11 @@ def current_task_service() -> TaskService:
     raise LookupError("no runtime is serving this call")
 
 
+def sleeps_past(task: Task, seconds: float) -> bool:
+    """Whether only a time wakes the task, and that is further off than a wait of this length lasts."""
+    return task.due_at is not None and not task.signals and task.due_at - task.updated_at > seconds
+
+
 async def wait(
     ctx: Context, tasks: TaskService, task: Task, seconds: float, *, first: bool = False
 ) -> Rendered | InputRequiredResult:
@@ -62,7 +67,7 @@ async def wait(
                         "requestState": f"{RELAYED} {task.id}",
                     }
                     return InputRequiredResult.model_validate(asking)
-                if first and task.due_at and not task.signals and task.due_at - task.updated_at > seconds:
+                if first and sleeps_past(task, seconds):
                     break
                 if (progress := detail.progress) and (reported is None or progress.done > reported):
                     reported = progress.done
