@@ -20,7 +20,7 @@ def main():
     parser.add_argument("--store", choices=STORES, help="run on this store only (default: both)")
     parser.add_argument("--seed", type=int, default=1, help="fixes the orders and the faults (default: 1)")
     parser.add_argument("--short", action="store_true", help=f"{SHORT.orders} orders, not {FULL.orders}")
-    parser.add_argument("--long", action="store_true", help="100,000 tasks and 1,000 faults, for hours")
+    parser.add_argument("--long", action="store_true", help="100,000 tasks and 1,000 faults, in 90 minutes")
     parser.add_argument("--no-lease-check", action="store_true", help="show that the run can fail")
     options = parser.parse_args()
     stores = [options.store] if options.store else STORES
