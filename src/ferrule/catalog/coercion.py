@@ -13,7 +13,7 @@ from ferrule.catalog.validation import INVALID, MAX_FAULTS
 from ferrule.errors import ArgumentError
 
 _JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
-# Text in these formats is never blank, and never a JSON object or array.
+# Text in these formats is never blank, has no spaces around it, and is never a JSON object or array.
 _STRICT_FORMATS = re.compile(r"date|date-time|time|duration|decimal|uuid\d?|(name-)?email|uri|ipv\w+")
 _NOT_FINITE = re.compile(r"\s*[+-]?(nan|inf|infinity)", re.IGNORECASE)
 _NOTHING = frozenset({"", "null", "none", "undefined"})
@@ -58,6 +58,8 @@ class ArgumentCoercer:
         if isinstance(value, str):
             if _says_nothing(value) and takes(options, None):
                 return None
+            if value != value.strip() and takes(options, value.strip()):
+                return value.strip()
             with contextlib.suppress(ValueError):
                 decoded = from_json(value.removeprefix("\ufeff"), allow_inf_nan=False)
                 if takes(options, decoded):
@@ -117,7 +119,7 @@ def takes(options: list[Schema], value: Any) -> bool:
 
 def _takes_text(option: Schema, text: str) -> bool:
     if "format" in option and _STRICT_FORMATS.fullmatch(option["format"]):
-        return not (_says_nothing(text) or text.lstrip().startswith(("{", "[")))
+        return not (_says_nothing(text) or text != text.strip() or text.startswith(("{", "[")))
     if is_path(option):
         return bool(text.strip())
     if not text and "pattern" in option:

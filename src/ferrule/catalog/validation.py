@@ -39,6 +39,9 @@ _WORK_PER_BYTE = 8
 _LITTLE_WORK = 300_000
 # Starts the labels that routing adds to the location of an error.
 _ROUTE = "\0"
+_DATES_AND_TIMES = ("date", "datetime", "time")
+# As many digits as a date or a time without separators has: 930, 2026, 20260115, 20260115093000.
+_AMBIGUOUS_NUMBER = re.compile(r"\+?(?!0+(\.0*)?$)(\d{1,8}|\d{12}|\d{14})(\.\d*)?")
 
 
 @dataclass(slots=True)
@@ -55,11 +58,12 @@ _work = contextvars.ContextVar[_Work]("work")
 
 
 class Validator:
-    """Validates JSON text as its adapter would, with three differences.
+    """Validates JSON text as its adapter would, with four differences.
 
-    Bytes are read as base64. Large input stops at the first error of each collection, since pydantic keeps
-    hundreds of bytes for every error. A recursive union, whose members pydantic tries one by one at every
-    level, goes straight to the member that a `Literal` field names, and is otherwise given a budget.
+    Bytes are read as base64. A number that may be a date without separators is not read as a Unix time.
+    Large input stops at the first error of each collection, since pydantic keeps hundreds of bytes for every
+    error. A recursive union, whose members pydantic tries one by one at every level, goes straight to the
+    member that a `Literal` field names, and is otherwise given a budget.
     """
 
     def __init__(self, adapter: TypeAdapter[Any], schema: Schema, extra: Literal["forbid"] | None) -> None:
@@ -94,11 +98,14 @@ class Validator:
     @functools.cached_property
     def _core(self) -> Node:
         core = cast(Node, self._adapter.core_schema)
-        if not any(node["type"] == "bytes" for node in core_schemas.nodes(core)):
-            return core
-        return core_schemas.rewrite(
-            core, _with_base64, skip=lambda node: is_encoded_bytes(node) or has_own_bytes_encoding(node)
-        )
+        types = {node["type"] for node in core_schemas.nodes(core)}
+        if "bytes" in types:
+            core = core_schemas.rewrite(
+                core, _with_base64, skip=lambda node: is_encoded_bytes(node) or has_own_bytes_encoding(node)
+            )
+        if types.intersection(_DATES_AND_TIMES):
+            core = core_schemas.rewrite(core, _without_ambiguous_numbers)
+        return core
 
     @functools.cached_property
     def _detailed(self) -> Any:
@@ -155,6 +162,28 @@ def _from_base64(value: Any) -> Any:
         return base64.b64decode(text + "=" * (-len(text) % 4), altchars="-_", validate=True)
     except ValueError:
         raise PydanticCustomError("bytes_invalid_encoding", "Input should be base64") from None
+
+
+def _without_ambiguous_numbers(node: Node) -> Node:
+    """A tagged union of one member, since a validator function would take the input out of JSON mode."""
+    if node["type"] not in _DATES_AND_TIMES:
+        return node
+    ref = node.pop("ref", None)
+
+    def route(value: Any) -> str | None:
+        ambiguous = isinstance(value, str | int | float) and _AMBIGUOUS_NUMBER.fullmatch(str(value))
+        return None if ambiguous else _ROUTE
+
+    example = {"date": "2026-01-15", "datetime": "2026-01-15T09:30:00Z", "time": "09:30"}[node["type"]]
+    return dict(
+        core_schema.tagged_union_schema(
+            {_ROUTE: cast(Any, node)},
+            route,
+            custom_error_type="ambiguous_number",
+            custom_error_message=f"Input should be written like {example}, and not as a number",
+            ref=ref,
+        )
+    )
 
 
 def _routed(union: Node, named: dict[str, Node], terse: bool) -> Node:
