@@ -304,6 +304,27 @@ def test_branches_sleep_side_by_side_and_keep_their_own_deadlines(app, done):
         assert not task.result().is_error
 
 
+def test_a_question_waits_for_a_branch_whenever_its_step_ends(app):
+    async def take(turns):
+        for _ in range(turns):
+            await asyncio.sleep(0)
+
+    @app.tool(task="required")
+    async def tool(turns: int, ctx: Context) -> str:
+        async def work():
+            await ctx.step("first", take, 0)
+            await ctx.step("second", take, turns)
+
+        asking, working = asyncio.create_task(ctx.confirm("Sure?")), asyncio.create_task(work())
+        await asyncio.wait([asking, working], return_when=asyncio.FIRST_COMPLETED)
+        asking.cancel()
+        return "done without an answer"
+
+    with Client(app) as client:
+        for turns in range(30):
+            assert client.start("tool", {"turns": turns}).result().value == "done without an answer"
+
+
 def test_a_question_stays_open_beside_a_sleep_and_can_lose_a_race(app, done):
     @app.tool(task="required")
     async def tool(ctx: Context) -> str:

@@ -261,7 +261,7 @@ class Attempt:
 
     async def _settle(self, reason: Stop) -> None:
         mark, deadline = None, self.loop.time() + _SETTLE_SECONDS
-        while self.stop is None and mark != (mark := (self.steps_started, len(self.questions))):
+        while self.stop is None and mark != (mark := self._progress()):
             await self.drain()
             await let_others_run()
             if self.waits is not None:
@@ -270,10 +270,14 @@ class Attempt:
                 mark = None
                 await let_others_run()
             if self.steps_started and self.loop.time() > deadline:
-                self.cut_short = mark != (self.steps_started, len(self.questions))
+                self.cut_short = mark != self._progress()
                 break
         if self.task is not None and not self.task.done():
             self.halt(reason)
+
+    def _progress(self) -> tuple[int, int, int]:
+        """Changes whenever a branch has gone on."""
+        return self.steps_started, len(self.questions), self._replay.releases if self._replay else 0
 
     async def _probe(self, error: StepMismatch) -> None:
         self.halt(Restart() if await self.replay.probe() else Fault(error))

@@ -71,6 +71,8 @@ class Replay:
         records = read_records(run.journal) if run.journal else []
         self.next_order = records[-1].order + 1 if records else 0
         self.abandoned = False
+        self.releases = 0
+        """How many steps and answers have gone on after waiting for their turn."""
         self._observer = observer
         self._unreturned: OrderedDict[str, Record] = OrderedDict()
         for record in records:
@@ -328,6 +330,7 @@ class Replay:
         )
 
     def _release(self) -> None:
+        self.releases += 1
         released = heapq.heappop(self._waiters).released
         if not released.done():
             released.set_result(None)
