@@ -22,6 +22,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from typing_extensions import TypeAliasType
 
 from tests.support.catalog import taking
 from tests.support.wire import text
@@ -155,6 +156,23 @@ class Checked:
     day: Annotated[date, Field(gt=date(2000, 1, 1))]
 
 
+Code = TypeAliasType("Code", str)
+Codes = TypeAliasType("Codes", list[Code])
+Days = TypeAliasType("Days", "date | list[Days]")
+
+
+class Trip(BaseModel):
+    model_config = ConfigDict(str_strip_whitespace=True, str_to_upper=True, str_max_length=3)
+    days: Days
+    start: Code
+    out: Codes = []
+    back: Codes = []
+
+
+class Airport(BaseModel):
+    code: Code
+
+
 @pytest.mark.parametrize(
     ("hint", "value"),
     [
@@ -177,6 +195,8 @@ class Checked:
         (datetime | date, f"{DAY}T00:00:00"),
         (date | str, DAY),
         (datetime | int, 2026),
+        (Trip, {"days": [[DAY]], "start": " osl ", "back": ["fco"]}),
+        (tuple[Airport, Trip], [{"code": " osl "}, {"days": DAY, "start": " osl "}]),
     ],
 )
 def test_every_other_date_is_read_as_pydantic_reads_it(app, modern, hint, value):
@@ -191,3 +211,9 @@ def test_a_bound_on_a_date_holds_and_names_its_field(app, modern):
     taking(app, Checked | Born)
     refusal = text(modern.call("take", value={"day": "1999-01-01"}))
     assert "- value.day: Input should be greater than 2000-01-01" in refusal
+
+
+def test_a_limit_in_a_models_configuration_holds_for_its_type_aliases(app, modern):
+    taking(app, Trip)
+    refusal = text(modern.call("take", value={"days": DAY, "start": "Oslo"}))
+    assert "- value.start: String should have at most 3 characters" in refusal

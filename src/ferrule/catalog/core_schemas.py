@@ -32,6 +32,34 @@ def rewrite(node: Node, change: Callable[[Node], Node], skip: Callable[[Node], b
     return change(copy)
 
 
+def with_aliases_inlined(root: Node) -> Node:
+    """A copy in which a shared type with no configuration of its own stands where it is used.
+
+    Among the definitions, it would not follow that of the model that uses it. One in a cycle has to stay.
+    """
+    named = {node["ref"]: node for node in root.get("definitions", ())}
+    uses = {
+        ref: {part["schema_ref"] for part in nodes(node) if part["type"] == "definition-ref"}
+        for ref, node in named.items()
+    }
+
+    def is_in_cycle(ref: str) -> bool:
+        reached = set(uses[ref])
+        while more := {inner for outer in reached for inner in uses.get(outer, ())} - reached:
+            reached |= more
+        return ref in reached
+
+    aliases = {ref: node for ref, node in named.items() if "config" not in node and not is_in_cycle(ref)}
+
+    def inline(node: Node) -> Node:
+        if node["type"] == "definition-ref" and node["schema_ref"] in aliases:
+            own = {key: node[key] for key in ("ref", "serialization") if key in node}
+            return inline(aliases[node["schema_ref"]]) | own
+        return _map_children(node, inline)
+
+    return inline(root) if aliases else root
+
+
 def subclasses_first(choices: list[Any], root: Node) -> list[Any]:
     """The members of a union, in the order that a rewritten serializer needs.
 

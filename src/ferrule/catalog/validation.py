@@ -118,7 +118,8 @@ class Validator:
         return self._build(terse=True)
 
     def _build(self, terse: bool) -> SchemaValidator:
-        named = {node["ref"]: node for node in core_schemas.nodes(self._core) if "ref" in node}
+        core = core_schemas.with_aliases_inlined(self._core)
+        named = {node["ref"]: node for node in core_schemas.nodes(core) if "ref" in node}
 
         def change(node: Node) -> Node:
             if terse and node["type"] in ("list", "tuple", "set", "frozenset", "dict"):
@@ -127,7 +128,7 @@ class Validator:
                 return _routed(node, named, terse)
             return node
 
-        return SchemaValidator(cast(Any, core_schemas.rewrite(self._core, change)))
+        return SchemaValidator(cast(Any, core_schemas.rewrite(core, change)))
 
 
 def is_large(text: bytes) -> bool:
