@@ -76,6 +76,13 @@ def test_spaces_around_a_value_change_nothing(app, wire, hint, clean):
     assert received == [TypeAdapter(hint).validate_python(clean)]
 
 
+@pytest.mark.parametrize("hint", [Literal["none", "all"], Literal["none", "all"] | None])
+def test_spaces_do_not_make_the_choice_none_mean_omitted(app, wire, hint):
+    received = taking(app, hint, "all")
+    wire.call("take", value="none\n")
+    assert received == ["none"]
+
+
 class Strict(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True)
     day: date

@@ -56,10 +56,10 @@ class ArgumentCoercer:
     def _convert(self, value: Any, options: list[Schema]) -> Any:
         """What to validate in place of a value that no option takes."""
         if isinstance(value, str):
+            if _takes_stripped(options, value):
+                return value.strip()
             if _says_nothing(value) and takes(options, None):
                 return None
-            if value != value.strip() and takes(options, value.strip()):
-                return value.strip()
             with contextlib.suppress(ValueError):
                 decoded = from_json(value.removeprefix("\ufeff"), allow_inf_nan=False)
                 if takes(options, decoded):
@@ -117,6 +117,10 @@ def takes(options: list[Schema], value: Any) -> bool:
     return False
 
 
+def _takes_stripped(options: list[Schema], value: Any) -> bool:
+    return isinstance(value, str) and value != value.strip() and takes(options, value.strip())
+
+
 def _takes_text(option: Schema, text: str) -> bool:
     if "format" in option and _STRICT_FORMATS.fullmatch(option["format"]):
         return not (_says_nothing(text) or text != text.strip() or text.startswith(("{", "[")))
@@ -138,7 +142,7 @@ def _says_nothing(value: Any) -> bool:
 
 
 def _is_omitted(key: str, value: Any, objects: list[Schema], options: list[Schema]) -> bool:
-    if not _says_nothing(value) or takes(options, value):
+    if not _says_nothing(value) or takes(options, value) or _takes_stripped(options, value):
         return False
     # The word "null" is a null, where the type has one. A blank is no value at all.
     if value and value.strip() and takes(options, None):
