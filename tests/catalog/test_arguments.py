@@ -296,7 +296,7 @@ class Payment(BaseModel):
     note: str = ""
 
 
-@pytest.mark.parametrize("amount", ["NaN", "inf", "-Infinity"])
+@pytest.mark.parametrize("amount", ["NaN", "inf", "-Infinity", "nan ", " NaN\n", "nan\xa0", "n_an", "inf\t"])
 def test_text_that_is_no_finite_number_is_refused_inside_a_model_too(app, wire, amount):
     received = taking(app, Payment)
     refusal = text(wire.call("take", value={"amount": amount}))

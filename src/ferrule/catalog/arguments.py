@@ -27,6 +27,9 @@ from ferrule.catalog.validation import (
 from ferrule.errors import ArgumentError, DefinitionError, ResultError
 
 _SCALARS = (str, int, float, bool, NoneType)
+# pydantic reads a number through underscores and any spaces, so an escape such as \n may end one too.
+_FOLDED = bytes(range(256)).lower().replace(b"\\", b'"')
+_SKIPPED_IN_NUMBERS = b" _" + bytes(range(128, 256))
 
 
 class Arguments:
@@ -210,7 +213,7 @@ def _may_pass_for_a_number(text: bytes) -> bool:
     """pydantic takes true for 1 and, inside a model, the text "NaN" for a float."""
     if b"true" in text or b"false" in text:
         return True
-    text = text.lower()
+    text = text.translate(_FOLDED, _SKIPPED_IN_NUMBERS)
     return b'nan"' in text or b'inf"' in text or b'infinity"' in text
 
 

@@ -15,7 +15,7 @@ from ferrule.errors import ArgumentError
 _JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
 # Text in these formats is never blank, has no spaces around it, and is never a JSON object or array.
 _STRICT_FORMATS = re.compile(r"date|date-time|time|duration|decimal|uuid\d?|(name-)?email|uri|ipv\w+")
-_NOT_FINITE = re.compile(r"\s*[+-]?(nan|inf|infinity)", re.IGNORECASE)
+_NOT_FINITE = re.compile(r"\s*[+-]?(nan|inf|infinity)\s*", re.IGNORECASE)
 _NOTHING = frozenset({"", "null", "none", "undefined"})
 
 
@@ -67,8 +67,8 @@ class ArgumentCoercer:
         self._count_invalid()
         # pydantic would take true for 1, and in a model "NaN" for a float, which passes any check of an
         # amount. It refuses an array, and says what it expected.
-        is_nan = isinstance(value, str) and _NOT_FINITE.fullmatch(value) and takes(options, 0.5)
-        return [value] if is_nan or isinstance(value, bool) else value
+        is_nan = isinstance(value, str) and _NOT_FINITE.fullmatch(value.replace("_", ""))
+        return [value] if (is_nan and takes(options, 0.5)) or isinstance(value, bool) else value
 
     def _stays_text(self, number: float, options: list[Schema]) -> bool:
         if self._decodes_fractions and any("number" in option.get("type", ()) for option in options):
