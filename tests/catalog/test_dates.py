@@ -1,9 +1,9 @@
-"""Dates and times among the arguments."""
+"""Dates and times among the arguments, and in results."""
 
 import dataclasses
 import json
 from datetime import UTC, date, datetime, time
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 from uuid import UUID
 
 import pydantic
@@ -24,7 +24,7 @@ from pydantic import (
 )
 from typing_extensions import TypeAliasType
 
-from tests.support.catalog import taking
+from tests.support.catalog import giving, taking
 from tests.support.wire import text
 
 T = TypeVar("T")
@@ -224,3 +224,16 @@ def test_a_limit_in_a_models_configuration_holds_for_its_type_aliases(app, moder
     taking(app, Trip)
     refusal = text(modern.call("take", value={"days": DAY, "start": "Oslo"}))
     assert "- value.start: String should have at most 3 characters" in refusal
+
+
+def test_a_result_is_written_as_its_models_configuration_says(app, modern):
+    moment = TypeAliasType("moment", datetime)
+
+    class Span(BaseModel):
+        model_config = ConfigDict(ser_json_temporal="seconds")
+        since: moment
+        until: moment
+        note: Any = None
+
+    giving(app, Any, Span(since=60, until=120))
+    assert modern.call("give")["structuredContent"] == {"since": 60, "until": 120, "note": None}

@@ -49,7 +49,7 @@ def with_aliases_inlined(root: Node) -> Node:
             reached |= more
         return ref in reached
 
-    aliases = {ref: node for ref, node in named.items() if "config" not in node and not is_in_cycle(ref)}
+    aliases = {ref: node for ref, node in named.items() if not (_has_config(node) or is_in_cycle(ref))}
 
     def inline(node: Node) -> Node:
         if node["type"] == "definition-ref" and node["schema_ref"] in aliases:
@@ -58,6 +58,11 @@ def with_aliases_inlined(root: Node) -> Node:
         return _map_children(node, inline)
 
     return inline(root) if aliases else root
+
+
+def _has_config(node: Node) -> bool:
+    is_wrapper = node["type"] in ("function-before", "function-after", "function-wrap")
+    return _has_config(node["schema"]) if is_wrapper else "config" in node
 
 
 def subclasses_first(choices: list[Any], root: Node) -> list[Any]:

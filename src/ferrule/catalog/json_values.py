@@ -67,6 +67,7 @@ class Serializer:
         self._original: Any = adapter.serializer
         self._serializer = self._original
         if any(node["type"] in ("any", "bytes") for node in core_schemas.nodes(schema)):
+            schema = core_schemas.with_aliases_inlined(schema)
             changed = core_schemas.rewrite(
                 schema, functools.partial(_with_conversion, schema), skip=has_own_bytes_encoding
             )
