@@ -37,6 +37,7 @@ from pydantic import (
 from ferrule import App, Context, Image, Link
 from ferrule.runs import step_values
 from ferrule.testing import Client
+from tests.support.catalog import taking
 from tests.support.rounds import YES, retry
 from tests.support.wire import ASKABLE
 
@@ -327,3 +328,16 @@ def test_the_credentials_of_a_failed_request_are_not_stored(serve, connect, tmp_
     stored = b"".join(path.read_bytes() for path in tmp_path.glob("store.db*"))
     assert b"retry-after" in stored
     assert b"hunter2" not in stored
+
+
+class Delivery(BaseModel):
+    day: datetime.date
+
+
+def test_a_model_that_is_also_an_argument_is_found_after_its_module_is_renamed():
+    app = App("values")
+    received = taking(app, Delivery)
+    with Client(app) as client:
+        client.call("take", {"value": {"day": "2027-01-15"}})
+        record = step_values.encode(received[0])[0] | {"class": ["renamed_since", "Delivery"]}
+        assert step_values.decode(record) == received[0]

@@ -91,7 +91,9 @@ class _Proxy(type):
 
     def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> "_Proxy":
         target = namespace["target"]
-        return super().__new__(cls, name, bases, namespace | {"__new__": lambda _: target.__new__(target)})
+        # A step's record may have to find its model by the qualified name alone.
+        members = {"__new__": lambda _: target.__new__(target), "__qualname__": f"_Proxy.{name}"}
+        return super().__new__(cls, name, bases, namespace | members)
 
     def __call__(cls, /, **fields: Any) -> Any:
         return cls.target(**fields)
