@@ -29,6 +29,7 @@ from pydantic import (
     ConfigDict,
     Field,
     PrivateAttr,
+    RootModel,
     SecretStr,
     ValidationError,
     field_validator,
@@ -80,6 +81,22 @@ class Colour(enum.StrEnum):
     RED = "red"
 
 
+class Prices(RootModel[dict[str, int]]):
+    _currency: str = "EUR"
+
+    def __iter__(self):
+        return iter(self.root)
+
+
+class Basket(BaseModel):
+    prices: list[int]
+    _total: int
+
+    def model_post_init(self, context):
+        self.prices.append(5)
+        self._total = sum(self.prices)
+
+
 def card():
     payment = CardPayment(sum=2, number="4242", note="gift", tip=b"\xff")
     payment._cache = 7
@@ -106,6 +123,8 @@ def seen_on_each_run(step, *args):
 
 VALUES = [
     card(),
+    RootModel[list[int]]([1]),
+    Basket(prices=[1]),
     Page[Point](items=[Point(1)]),
     Pair(1, Point(math.inf)),
     {1: {"a"}, (2, 3): frozenset({4}), "$": b"\0"},
@@ -162,6 +181,30 @@ def test_a_subclass_of_the_declared_type_keeps_every_field():
             b"\xff",
             7,
         )
+
+
+def test_a_model_that_iterates_in_its_own_way_comes_back():
+    assert seen_on_each_run(lambda: Prices({"tea": 2})) == [Prices({"tea": 2})] * 2
+
+
+def test_a_model_that_a_client_library_constructed_keeps_all_that_it_holds():
+    reply = CardPayment.model_construct({"amount"}, amount=1, number=None, citations=["a"])
+    vars(reply)["_request_id"] = "req-1"
+    for got in seen_on_each_run(lambda: reply):
+        assert (got, got.citations, got._request_id) == (reply, ["a"], "req-1")
+
+
+def test_a_field_that_is_not_loaded_does_not_come_back_as_its_default(caplog):
+    app, payment = App("values"), card()
+    del vars(payment)["note"]
+
+    @app.tool
+    async def tool(ctx: Context) -> str:
+        return (await ctx.step("pay", lambda: payment)).note
+
+    with Client(app) as client:
+        assert client.call("tool").is_error
+    assert "the field 'note' of a CardPayment is not set, or not loaded" in caplog.text
 
 
 def test_content_and_classes_declared_in_a_function_come_back():

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
-from pydantic import Secret, SecretBytes, SecretStr
-from pydantic_core import PydanticCustomError, ValidationError
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr
+from pydantic_core import PydanticCustomError, PydanticUndefined, ValidationError
 
 from ferrule.runs import step_data
 from ferrule.runs.step_types import (
@@ -98,18 +98,8 @@ class Decoder:
                 base.__init__(made, value)
             return self._with_attributes(made, data)
         if tag == "model":
-            model = kind.model_construct(set(data["given"]))
-            known = {name: item for name, item in value.items() if name in kind.model_fields}
-            if missing := kind.model_fields.keys() - vars(model).keys() - known.keys():
-                raise Unrecordable(f"the field {min(missing)!r} is new, and has no default")
-            vars(model).update(
-                {name: known.get(name, vars(model).pop(name, None)) for name in kind.model_fields}
-            )
-            if model.__pydantic_extra__ is not None:
-                model.__pydantic_extra__.update({n: item for n, item in value.items() if n not in known})
-            if model.__pydantic_private__ is not None:
-                model.__pydantic_private__.update(self.value(data["private"]) or {})
-            return model
+            model = _model(kind, value, set(data["given"]), self.value(data["private"]) or {})
+            return self._with_attributes(model, data)
         if tag == "object" and (self._lenient or is_plain_object(kind)):
             made = object.__new__(kind)
             for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
@@ -176,6 +166,30 @@ class Decoder:
         if (module, name) not in self._classes:
             self._classes[module, name] = find_class(module, name, may_import)
         return self._classes[module, name]
+
+
+def _model(kind: type[BaseModel], values: dict[str, Any], given: set[str], private: dict[str, Any]) -> Any:
+    """Not by `model_construct`, which would run `model_post_init` again."""
+    model = kind.__new__(kind)
+    fields = vars(model)
+    for name, field in kind.model_fields.items():
+        if name in values:
+            fields[name] = values.pop(name)
+        elif field.is_required():
+            raise Unrecordable(f"the field {name!r} is new, and has no default")
+        else:
+            fields[name] = field.get_default(call_default_factory=True, validated_data=fields)
+    for name, attribute in kind.__private_attributes__.items():
+        if name not in private:
+            default = attribute.get_default(call_default_factory=True, validated_data=fields | private)
+            private |= {} if default is PydanticUndefined else {name: default}
+    object.__setattr__(model, "__pydantic_fields_set__", given)
+    if not kind.__pydantic_root_model__:
+        extra = values if kind.model_config.get("extra") == "allow" else None
+        object.__setattr__(model, "__pydantic_extra__", extra)
+    if kind.__pydantic_post_init__ or not kind.__pydantic_root_model__:
+        object.__setattr__(model, "__pydantic_private__", private if kind.__private_attributes__ else None)
+    return model
 
 
 def _text_of(error: BaseException) -> str | None:

@@ -113,9 +113,7 @@ class _Encoder:
         if isinstance(value, SECRETS):
             return self.tagged("secret", kind, part(value.get_secret_value()))
         if isinstance(value, BaseModel):
-            private, given = part(value.__pydantic_private__), sorted(value.model_fields_set)
-            fields = {name: item for name, item in value if name in given or name in kind.model_fields}
-            return self.tagged("model", kind, part(fields), private=private, given=given)
+            return self._model(value, depth)
         if isinstance(value, File) and value.copy is not None:
             value = File(value.data, value.uri, value.mime_type)
         if is_plain_object(kind):
@@ -165,6 +163,22 @@ class _Encoder:
     def name(self, kind: type) -> list[str]:
         self.classes[class_name(kind)] = kind
         return list(class_name(kind))
+
+    def _model(self, model: BaseModel, depth: int) -> dict[str, Any]:
+        kind, held = type(model), vars(model)
+        if missing := kind.model_fields.keys() - held.keys():
+            # Reading it could query a database, and leaving it out would bring back its default.
+            raise Unrecordable(f"the field {min(missing)!r} of a {kind.__name__} is not set, or not loaded")
+        fields = {name: held[name] for name in kind.model_fields} | (model.__pydantic_extra__ or {})
+        others = {name: held[name] for name in held if name not in fields and not name.startswith("__")}
+        return self.tagged(
+            "model",
+            kind,
+            self.value(fields, depth - 1),
+            private=self.value(model.__pydantic_private__, depth - 1),
+            given=sorted(model.model_fields_set),
+            **self.attributes(types.SimpleNamespace(**others), depth),
+        )
 
     def _http(self, message: Any, depth: int) -> dict[str, Any]:
         headers = [
