@@ -8,9 +8,11 @@ import enum
 import ipaddress
 import json
 import math
+import os
 import sqlite3
 import subprocess
 import threading
+import time
 import uuid
 import zoneinfo
 from decimal import Decimal
@@ -140,6 +142,8 @@ VALUES = [
     [numpy.int64(3), numpy.float32(0.5), numpy.bool_(True)],
     [Link("a://b", "b"), TextContent(text="hi")],
     "half \ud83d",
+    Decimal("Infinity"),
+    time.gmtime(0),
 ]
 
 
@@ -156,6 +160,30 @@ def test_a_subclass_of_a_built_in_type_keeps_the_attributes_that_can_be_recorded
     for got in seen_on_each_run(lambda: page):
         assert (got, vars(got)) == (content, {"token": "next", "first": Point(1)})
     assert list(page.rest) == [1]
+
+
+@pytest.mark.parametrize(
+    ("base", "args"),
+    [
+        (uuid.UUID, ["1" * 32]),
+        (Decimal, ["1.10"]),
+        (datetime.date, [2027, 1, 1]),
+        (datetime.time, [9]),
+    ],
+)
+def test_a_librarys_own_kind_of_a_standard_value_comes_back_as_the_standard_one(base, args):
+    kind = type(f"Own{base.__name__}", (base,), {})
+
+    def fetch() -> list[kind]:
+        return [kind(*args)]
+
+    assert seen_on_each_run(fetch) == [[base(*args)]] * 2
+
+
+def test_a_files_status_and_an_empty_arrays_shape_come_back():
+    status = os.stat(__file__)
+    for got, empty in seen_on_each_run(lambda: (status, numpy.zeros((0, 3)))):
+        assert (got, got.st_mtime, empty.shape) == (status, status.st_mtime, (0, 3))
 
 
 def test_a_dict_whose_items_are_its_attributes_stays_one():
@@ -241,7 +269,7 @@ def test_a_type_that_cannot_be_recorded_is_refused_before_the_step_runs(caplog):
         | st.text()
         | st.binary()
         | st.datetimes()
-        | st.decimals(allow_nan=False, allow_infinity=False),
+        | st.decimals(),
         lambda part: (
             st.lists(part) | st.tuples(part, part) | st.dictionaries(st.sampled_from(["$", "value", 1]), part)
         ),

@@ -86,6 +86,8 @@ class Decoder:
             if data["factory"]:
                 mapping.default_factory = self._class(*data["factory"])
             return self._with_attributes(mapping, data)
+        if tag == "collection" and issubclass(kind, tuple) and hasattr(kind, "n_sequence_fields"):
+            return kind.__new__(kind, value, self.value(data["fields"]))
         if tag in ("collection", "bytes", "scalar"):
             base: Any = next(
                 b for b in (*COLLECTIONS, bytes, bytearray, str, int, float) if issubclass(kind, b)
@@ -113,7 +115,7 @@ class Decoder:
             zone = zoneinfo.ZoneInfo(data["zone"]) if data["zone"] else moment.tzinfo
             return moment.replace(tzinfo=zone, fold=data["fold"])
         if tag == "numpy":
-            return sys.modules["numpy"].array(value, dtype=data["dtype"])[()]
+            return sys.modules["numpy"].array(value, dtype=data["dtype"]).reshape(data["shape"])[()]
         if tag == "request" and kind.__module__ in HTTP_LIBRARIES:
             return kind(*value.split(" ", 1), headers=data["headers"])
         if tag == "response" and kind.__module__ in HTTP_LIBRARIES:

@@ -10,9 +10,12 @@ import sys
 import types
 import typing
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from datetime import date, time
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
-from pydantic import BaseModel, PydanticUserError, TypeAdapter
+from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter
 
 from ferrule.runs.step_data import is_data
 
@@ -129,9 +132,18 @@ def is_plain_object(kind: type) -> bool:
     )
 
 
+def known_class(kind: type) -> type:
+    """The class, or its standard base if pydantic knows only that, as with a database driver's UUID."""
+    if class_adapter(kind) is not None:
+        return kind
+    return next((base for base in (UUID, Decimal, date, time) if issubclass(kind, base)), kind)
+
+
 @functools.lru_cache(maxsize=1024)
 def class_adapter(kind: Any) -> TypeAdapter[Any] | None:
     """An adapter, if pydantic can read and write the class."""
+    if kind is Decimal:
+        return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=True))
     # pydantic knows the class that `Path()` makes only by its base.
     for candidate in kind.__mro__[:2] if kind.__module__.startswith("pathlib") else [kind]:
         with contextlib.suppress(PydanticUserError):
@@ -150,5 +162,5 @@ def _may_be_recordable(kind: Any) -> bool:
         or typing.Protocol in kind.__bases__
         or kind.__module__ == "numpy"
         or (kind.__module__ in HTTP_LIBRARIES and kind.__name__ in ("Request", "Response"))
-        or class_adapter(kind) is not None
+        or class_adapter(known_class(kind)) is not None
     )

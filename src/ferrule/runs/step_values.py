@@ -31,6 +31,7 @@ from ferrule.runs.step_types import (
     class_adapter,
     class_name,
     is_plain_object,
+    known_class,
 )
 
 MAX_DEPTH = 128
@@ -105,6 +106,9 @@ class _Encoder:
             more = self.attributes(value, depth)
             if isinstance(value, collections.deque):
                 more["maxlen"] = value.maxlen
+            elif hasattr(kind, "n_sequence_fields"):
+                # A tuple that is written in C, such as `struct_time`, has more fields than items.
+                more["fields"] = part(value.__reduce__()[1][1])
             return self.tagged("collection", kind, list(map(part, value)), **more)
         if isinstance(value, bytes | bytearray):
             return self.tagged(
@@ -126,7 +130,9 @@ class _Encoder:
             zone = getattr(value.tzinfo, "key", None)
             return self.tagged("datetime", kind, value.isoformat(), zone=zone, fold=value.fold)
         if kind.__module__ == "numpy":
-            return self.tagged("numpy", kind, part(value.tolist()), dtype=str(value.dtype))
+            return self.tagged(
+                "numpy", kind, part(value.tolist()), dtype=str(value.dtype), shape=list(value.shape)
+            )
         if kind.__module__ in HTTP_LIBRARIES and kind.__name__ in ("Request", "Response"):
             return self._http(value, depth)
         if isinstance(value, str | int | float):
@@ -151,10 +157,10 @@ class _Encoder:
 
     def other(self, value: Any, depth: int) -> Any:
         """Whatever pydantic can write and read: decimals, dates, paths, addresses and the like."""
-        kind: Any = type(value)
+        kind = known_class(type(value))
         if (adapter := class_adapter(kind)) is not None:
             with contextlib.suppress(ValueError):
-                return self.tagged("pydantic", type(value), adapter.dump_python(value, mode="json"))
+                return self.tagged("pydantic", kind, adapter.dump_python(value, mode="json"))
         raise Unrecordable(f"a {type(value).__name__} cannot be recorded")
 
     def tagged(self, tag: str, kind: type, value: Any, **more: Any) -> dict[str, Any]:
