@@ -244,6 +244,22 @@ def test_content_and_classes_declared_in_a_function_come_back():
         assert (type(got), got.picture.data, got.picture.mime_type) == (Local, b"\x89PNG", "image/png")
 
 
+def test_a_response_comes_back_with_its_headers_encoding_and_timing():
+    response = httpx2.Response(
+        200,
+        content="é".encode("cp1252"),
+        headers={"X-Next-Page-Token": "2", "Set-Cookie": "session=a"},
+        request=httpx2.Request("GET", "https://bank.example/", headers={"Authorization": "Bearer hunter2"}),
+        history=[httpx2.Response(301)],
+        extensions={"http_version": b"HTTP/2", "network_stream": threading.Lock()},
+    )
+    response.encoding, response.elapsed = "cp1252", datetime.timedelta(seconds=2)
+    for got in seen_on_each_run(lambda: response):
+        assert (got.text, got.headers["x-next-page-token"], got.cookies["session"]) == ("é", "2", "a")
+        assert (got.elapsed.seconds, got.history[0].status_code, got.http_version) == (2, 301, "HTTP/2")
+        assert "authorization" not in got.request.headers
+
+
 def test_a_type_that_cannot_be_recorded_is_refused_before_the_step_runs(caplog):
     app, ran = App("values"), []
 

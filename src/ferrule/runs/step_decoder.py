@@ -119,7 +119,10 @@ class Decoder:
         if tag == "request" and kind.__module__ in HTTP_LIBRARIES:
             return kind(*value.split(" ", 1), headers=data["headers"])
         if tag == "response" and kind.__module__ in HTTP_LIBRARIES:
-            response = kind(value, content=self.value(data["content"]), request=self.value(data["request"]))
+            parts = self.value(data["parts"])
+            response = kind(value, content=parts.pop("content", None))
+            for name in parts.keys() & {"request", "history", "encoding", "elapsed", "extensions"}:
+                setattr(response, name, parts[name])
             # Afterwards, because the content is decompressed already.
             response.headers = type(response.headers)(list(map(tuple, data["headers"])))
             return response

@@ -38,6 +38,7 @@ MAX_DEPTH = 128
 MAX_ERROR_VALUES = 10_000
 _MAX_ERROR_OBJECTS = 3
 """How many objects deep the attributes of an exception are followed."""
+_STATUS_LINE = ("http_version", "reason_phrase")
 
 CREDENTIAL = re.compile(r"authori[sz]|^_*auth$|cookie|token|api.?key|secret|passw|credential", re.IGNORECASE)
 
@@ -186,22 +187,28 @@ class _Encoder:
             **self.attributes(types.SimpleNamespace(**others), depth),
         )
 
+    def reply_headers(self, headers: Any) -> list[list[str]]:
+        """All of them: a session's cookie or the next page's token may be what the step was for."""
+        return list(map(list, headers.multi_items()))
+
     def _http(self, message: Any, depth: int) -> dict[str, Any]:
-        headers = [
-            [name, text] for name, text in message.headers.multi_items() if not CREDENTIAL.search(name)
-        ]
-        if type(message).__name__ == "Request":
-            url = str(message.url.copy_with(userinfo=b""))
-            return self.tagged("request", type(message), f"{message.method} {url}", headers=headers)
-        content = request = None
-        # These raise for a body that was not read, and for a response that has no request.
-        with contextlib.suppress(RuntimeError):
-            content = self.value(message.content, depth - 1)
-        with contextlib.suppress(RuntimeError):
-            request = self._http(message.request, depth - 1)
-        return self.tagged(
-            "response", type(message), message.status_code, headers=headers, content=content, request=request
-        )
+        kind = type(message)
+        if kind.__name__ == "Request":
+            line = f"{message.method} {message.url.copy_with(userinfo=b'')}"
+            return self.tagged("request", kind, line, headers=_without_credentials(message.headers))
+        parts: dict[str, Any] = {}
+        for name in ("content", "request", "history", "encoding", "elapsed"):
+            # Raised for a body that was not read, and for a response that has no request.
+            with contextlib.suppress(RuntimeError):
+                parts[name] = self.value(getattr(message, name), depth - 1)
+        status = {key: message.extensions[key] for key in _STATUS_LINE if key in message.extensions}
+        parts["extensions"] = self.value(status, depth - 1)
+        headers = self.reply_headers(message.headers)
+        return self.tagged("response", kind, message.status_code, headers=headers, parts=parts)
+
+
+def _without_credentials(headers: Any) -> list[list[str]]:
+    return [[name, text] for name, text in headers.multi_items() if not CREDENTIAL.search(name)]
 
 
 class _AttributeEncoder(_Encoder):
@@ -252,6 +259,9 @@ class _ErrorEncoder(_Encoder):
     def attributes(self, value: Any, depth: int) -> dict[str, Any]:
         # They may hold credentials.
         return {}
+
+    def reply_headers(self, headers: Any) -> list[list[str]]:
+        return _without_credentials(headers)
 
     def takes_apart(self, kind: Any) -> bool:
         # An exception's iterators stay unread, and its mappings may hold credentials.
