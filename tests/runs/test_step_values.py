@@ -322,8 +322,13 @@ class Reply:
         self.status, self.headers = 402, {"retry-after": "3", "Authorization": "Bearer hunter2"}
 
 
-def http_error():
-    request = httpx2.Request("POST", "https://bank.example/pay", headers={"Authorization": "Bearer hunter2"})
+class Sent:
+    def __init__(self):
+        self.method, self.body, self.reply = "POST", "client_secret=hunter2", Reply()
+
+
+def http_error(header="Authorization"):
+    request = httpx2.Request("POST", "https://bank.example/pay", headers={header: "Bearer hunter2"})
     return caught(
         httpx2.Response(
             503, json={"why": "down"}, headers={"Retry-After": "3"}, request=request
@@ -399,7 +404,17 @@ def test_the_log_shows_where_a_step_raised(caplog):
     assert "in divide_by_nothing" in caplog.text
 
 
-@pytest.mark.parametrize("error", [http_error(), Declined(code=1, reply=Reply())], ids=type)
+@pytest.mark.parametrize(
+    "error",
+    [
+        http_error(),
+        http_error("Ocp-Apim-Subscription-Key"),
+        http_error("X-Auth"),
+        Declined(code=1, reply=Reply()),
+        Declined(code=1, reply=Sent()),
+    ],
+    ids=type,
+)
 def test_the_credentials_of_a_failed_request_are_not_stored(serve, connect, tmp_path, error):
     app = App("values")
 

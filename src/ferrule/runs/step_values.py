@@ -40,7 +40,9 @@ _MAX_ERROR_OBJECTS = 3
 """How many objects deep the attributes of an exception are followed."""
 _STATUS_LINE = ("http_version", "reason_phrase")
 
-CREDENTIAL = re.compile(r"authori[sz]|^_*auth$|cookie|token|api.?key|secret|passw|credential", re.IGNORECASE)
+CREDENTIAL = re.compile(
+    r"authori[sz]|^_*auth$|-auth\b|cookie|token|api.?key|-key$|secret|passw|credential", re.IGNORECASE
+)
 
 
 def encode(value: Any) -> tuple[Any, Classes]:
@@ -275,6 +277,9 @@ class _ErrorEncoder(_Encoder):
         try:
             if kind.__new__ is object.__new__ and not hasattr(kind, "__del__"):
                 if self._objects <= _MAX_ERROR_OBJECTS and (attributes := attributes_of(value)):
+                    if "method" in attributes and "body" in attributes:
+                        # A request, whose body may be a sign-in form.
+                        attributes["body"] = None
                     return self.tagged("object", kind, self.value(attributes, depth - 1))
             elif isinstance(value, Mapping):
                 return self.value(step_data.as_dict(value), depth - 1)
