@@ -176,6 +176,11 @@ class Trip(BaseModel):
     back: Codes = []
 
 
+class Member(BaseModel):
+    model_config = ConfigDict(val_temporal_unit="milliseconds")
+    born: datetime
+
+
 class Airport(BaseModel):
     code: Code
 
@@ -202,6 +207,7 @@ class Airport(BaseModel):
         (datetime | date, f"{DAY}T00:00:00"),
         (date | str, DAY),
         (datetime | int, 2026),
+        (Member, {"born": 631152000000}),
         (Trip, {"days": [[DAY]], "start": " osl ", "back": ["fco"]}),
         (tuple[Airport, Trip], [{"code": " osl "}, {"days": DAY, "start": " osl "}]),
     ],

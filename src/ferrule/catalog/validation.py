@@ -104,7 +104,7 @@ class Validator:
                 core, _with_base64, skip=lambda node: is_encoded_bytes(node) or has_own_bytes_encoding(node)
             )
         if types.intersection(_DATES_AND_TIMES):
-            core = core_schemas.rewrite(core, _without_ambiguous_numbers)
+            core = core_schemas.rewrite(core, _without_ambiguous_numbers, skip=_declares_unix_times)
         return core
 
     @functools.cached_property
@@ -163,6 +163,10 @@ def _from_base64(value: Any) -> Any:
         return base64.b64decode(text + "=" * (-len(text) % 4), altchars="-_", validate=True)
     except ValueError:
         raise PydanticCustomError("bytes_invalid_encoding", "Input should be base64") from None
+
+
+def _declares_unix_times(node: Node) -> bool:
+    return node.get("config", {}).get("val_temporal_unit") in ("seconds", "milliseconds")
 
 
 def _without_ambiguous_numbers(node: Node) -> Node:
