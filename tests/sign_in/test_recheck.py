@@ -57,7 +57,9 @@ def test_with_no_new_id_token_the_user_info_decides(start, provider):
     assert (caller["scopes"], caller["claims"]["hd"]) == (["orders:read"], "example.com")
 
 
-def test_an_outage_or_our_own_stale_secret_signs_nobody_out(start, provider, caplog):
+@pytest.mark.parametrize("error", ["invalid_client", "access_denied"], ids=["standard", "auth0"])
+def test_an_outage_or_our_own_stale_secret_signs_nobody_out(start, provider, caplog, error):
+    provider.wrong_secret = error
     visitor, stale = start(), start(client_secret="expired")
     tokens, provider.down = visitor.sign_in(), {"token"}
     tokens = visitor.refresh(tokens).json()

@@ -66,6 +66,7 @@ class FakeProvider:
         """By subject, the claims at a refresh, if they have changed. None for an account that is disabled."""
         self.refresh_tokens = None
         """Set it to {} to issue them. Each works once."""
+        self.wrong_secret = "invalid_client"
         self.expires_in = 3600
         self.id_token_at_refresh = True
         self.requests = []
@@ -114,7 +115,7 @@ class FakeProvider:
         if authorization:
             client = [unquote(part) for part in base64.b64decode(authorization[6:]).decode().split(":")]
         if client != ["desk", SECRET]:
-            return JSONResponse({"error": "invalid_client"}, 401)
+            return JSONResponse({"error": self.wrong_secret}, 401)
         if "refresh_token" in form:
             user = self.refresh_tokens.pop(form["refresh_token"], None)
             if not (user := user and self.accounts.get(user["sub"], user)):

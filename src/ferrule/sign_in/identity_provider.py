@@ -178,6 +178,8 @@ class IdentityProvider(ABC):
             if error.status not in (400, 401, 403):
                 raise
             answer = {"error": error.document.get("error") or f"status {error.status}"}
+            if (error.status, answer["error"]) == (401, "access_denied"):
+                answer["error"] = "invalid_client"  # That is Auth0's answer to a wrong client secret.
         # GitHub sends its errors with status 200. A description may repeat a token, so none is logged.
         if (problem := answer.get("error")) in _GRANT_IS_GONE:
             raise AccessEnded(f"{url} answered {problem}")
