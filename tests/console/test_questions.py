@@ -167,6 +167,20 @@ def test_with_auth_and_no_sign_in_the_client_is_refused_and_the_log_says_why(app
     assert "SIGN_IN_CLIENT_ID" in caplog.text
 
 
+def test_a_caller_whom_no_browser_can_sign_in_as_gets_no_link(app, serve, connect, sign_in, caplog):
+    @app.tool(durable=True)
+    async def tidy(ctx: Context) -> bool:
+        return await ctx.confirm("Sort first?", via_model=True)
+
+    key = "k" * 32
+    url = serve(app, sign_in=sign_in, auth=Auth(api_keys=f"nightly:{key}"))
+    wire = connect(url, headers={"authorization": f"Bearer {key}"})
+    assert wire.error("tools/call", {"name": "ship"})["code"] == -32021
+    assert "browsers do not sign in at 'api-key'" in caplog.text
+    asked = text(wire.call("tidy"))
+    assert "`answer`" in asked and "link" not in asked
+
+
 def test_other_tools_are_refused_and_a_fallback_comes_first(app):
     @app.tool(task="optional")
     async def plain(ctx: Context) -> bool:

@@ -95,10 +95,20 @@ class Links:
         """Whether a question that this call's client cannot answer can be put by link."""
         if not call.durable or request["method"] != "elicitation/create":
             return False
-        if call.caller is not None and self.browsers() is None:
-            logger.warning("Tool %r cannot ask its caller by link, since %s.", call.name, NO_SIGN_IN)
-            return False
-        return True
+        if obstacle := self._obstacle(call.caller):
+            logger.warning("Tool %r cannot ask its caller by link, since %s.", call.name, obstacle)
+        return not obstacle
+
+    def _obstacle(self, caller: Caller | None) -> str | None:
+        """Why no browser could open this caller's question."""
+        if caller is None:
+            return None
+        if (browsers := self.browsers()) is None:
+            return NO_SIGN_IN
+        # The test client's browsers have no issuer: they sign in as anyone.
+        if getattr(browsers, "issuer", caller.issuer) != caller.issuer:
+            return f"browsers do not sign in at {caller.issuer!r}, which issued its token"
+        return None
 
     def path(self, *parts: str) -> str:
         """Pages stand under the MCP path, which proxies already forward and other routes leave free."""
@@ -133,7 +143,7 @@ class Links:
             if question.key in answerable:
                 continue
             params, url, ways = question.request["params"], None, []
-            if stored.caller is None or self.browsers() is not None:
+            if not self._obstacle(stored.caller):
                 url = self.url(headers, "questions", task.id, question.id)
                 ways.append(f"Show the user this link, where they can answer: {url}\nThen call {wait}.")
             if question.via_model:

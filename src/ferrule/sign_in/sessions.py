@@ -41,6 +41,8 @@ class BrowserSessions:
         """The app's public URL, without the MCP path and with no slash at its end."""
         self.sign_out_url = config.url("sign-out")
         """Post a form here, with the field `form_token`, to sign out."""
+        self.issuer = config.provider_issuer
+        """That of every session's caller."""
         self._config = config
         self._rules = rules
         self._grants = grants
