@@ -139,6 +139,14 @@ def test_one_page_leads_to_the_next_and_a_visit_leaves_for_its_address(app, serv
     assert json.loads(text(wire.call("wait_for_task", task_id=asked["task_id"]))) == [True, False, True]
 
 
+def test_the_page_says_so_when_the_last_try_is_rejected(app, serve, connect, web, monkeypatch):
+    monkeypatch.setattr("ferrule.console.questions._FOLLOW_SECONDS", 60)
+    url = link(connect(serve(app)).call("ship"))["url"]
+    pages = [web.post(url, data=ADDRESS | {"postcode": "x"}, timeout=90) for _ in range(3)]
+    assert [page.status_code for page in pages] == [422] * 3
+    assert "Your answer was not accepted" in pages[-1].text
+
+
 def test_a_client_with_tasks_and_no_forms_finds_the_link_in_the_status(app, serve, connect, web):
     wire = connect(serve(app), capabilities=TASKS)
     task = {"taskId": wire.call("refund", order="A")["taskId"]}

@@ -62,6 +62,9 @@ class QuestionPage:
         task = await self._once_parked(task, caller)
         if again := _find(task, question_id):
             return self._form(visit, task, again, _posted_fields(again, posted), 422)
+        if response["action"] == "accept" and _ran_out_of_tries(task, question_id):
+            text = "It did not fit either, and that was the last try. Go back to your conversation."
+            raise visit.stop(422, "Your answer was not accepted", text)
         return self._closed(visit, task, question_id, 200, declined=response["action"] == "decline", now=True)
 
     async def _take_file(self, visit: Visit, task: Task, question: OpenQuestion) -> dict[str, Any]:
@@ -161,6 +164,12 @@ def _find(task: Task, question_id: str) -> OpenQuestion | None:
 
 def _was_answered(task: Task, question_id: str) -> bool:
     return any(known.startswith(question_id) for known in TaskDetail.of(task).questions.answers)
+
+
+def _ran_out_of_tries(task: Task, question_id: str) -> bool:
+    detail = TaskDetail.of(task)
+    ended_by = (detail.cause and detail.cause.question) or ""
+    return ended_by.startswith(question_id) and ended_by in detail.questions.rejections
 
 
 def _posted_fields(question: OpenQuestion, posted: QueryParams) -> list[Field]:
