@@ -47,6 +47,7 @@ def test_the_page_takes_one_answer_on_any_replica(app, serve, connect, web, vers
     assert "Refund 40 for &lt;b&gt;A&lt;/b&gt;?" in page.text
     assert "default-src 'none'" in page.headers["content-security-policy"]
     assert web.head(url).status_code == 200
+    assert [web.get(miscopied).status_code for miscopied in (url + ".", url[:-1])] == [404, 404]
     assert web.post(url, data={}).status_code == 422
     assert not app.paid
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -23,6 +24,7 @@ from ferrule.store import Task
 
 # How long the page waits for a task that is running: to reject an answer, or to ask its next question.
 _FOLLOW_SECONDS = 2
+_QUESTION_ID = re.compile(r"[0-9a-f]{16}")
 
 
 @dataclasses.dataclass
@@ -35,6 +37,8 @@ class QuestionPage:
         """Show the question, or take its answer."""
         task_id, question_id = (visit.request.path_params[name].lower() for name in ("task", "question"))
         task, caller = await self._own_task(visit, task_id, question_id)
+        if not _QUESTION_ID.fullmatch(question_id):
+            raise visit.stop(404, "This link does not work", "Its end is cut off, or has something added.")
         if task.status == "working" and not _was_answered(task, question_id):
             task = await self._once_parked(task, caller)
         if (question := _find(task, question_id)) is None:
