@@ -209,6 +209,15 @@ def test_an_approval_is_shown_and_cannot_be_sent_as_a_signal(open_desk):
     )
 
 
+def test_a_link_keeps_its_filters_through_the_sign_in(open_desk):
+    browser = open_desk().signed_in(ADA)
+    browser.cookies.clear()
+    filters = {"status": "failed", "caller": "zoë & co"}
+    assert dict(browser.get("", params=filters).url.params) == filters
+    browser.cookies.clear()
+    assert browser.get("", params={"caller": "x" * 2000}).status_code == 200
+
+
 def test_filters_and_pages(open_desk, monkeypatch):
     desk = open_desk()
     ada = desk.signed_in(ADA)

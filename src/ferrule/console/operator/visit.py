@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 MAX_SHOWN = 20_000
 """The characters of one value that a page shows."""
+_MAX_KEPT_QUERY = 1000
+"""The address to return to after a sign-in must fit in a cookie."""
 
 
 class OperatorVisit(Visit):
@@ -57,7 +59,10 @@ class OperatorVisit(Visit):
 
         async def guarded(_: Visit) -> Response:
             path = self.request.scope["path"].removeprefix(self.request.scope.get("root_path", ""))
-            person = await self.require_sign_in(quote(PATH + path.partition(PATH)[2]), SCOPE)
+            path, query = quote(PATH + path.partition(PATH)[2]), str(self.request.query_params)
+            if 0 < len(query) <= _MAX_KEPT_QUERY:
+                path += f"?{query}"
+            person = await self.require_sign_in(path, SCOPE)
             if SCOPE not in person.scopes:
                 audit.record("refused", person, reason=f"The console needs the scope {SCOPE}.")
                 text = f"The console is for people who hold the scope {SCOPE}, and your account does not."
