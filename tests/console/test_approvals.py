@@ -87,6 +87,23 @@ def test_the_hook_is_called_once_and_one_that_fails_stops_nothing(app, caplog):
     assert len(app.posted) == caplog.text.count("An on_approval hook failed") == 1
 
 
+def test_a_caller_cannot_turn_or_hide_what_the_approver_reads(app, serve, connect, provider, sign_in):
+    class Bob:
+        async def verify(self, token):
+            return Caller("bob", claims=BOB | {"name": "Bob\u202e"})
+
+    url = serve(app, sign_in=sign_in, auth=Auth(verifiers=[Bob()]))
+    wire, provider.user = connect(url, headers={"authorization": "Bearer bob"}), ADA
+    asked = wire.call("refund", order="\u202e1042", amount=900, note="\u200f12 34\u200b שלום")
+    with httpx2.Client(follow_redirects=True, trust_env=False) as ada:
+        page, inbox = (
+            ada.get(asked["_meta"]["ferrule/question"]["url"]).text,
+            ada.get(f"{url}/approvals").text,
+        )
+    assert all("\u202e" not in each and "Refund 900 for 1042?" in each for each in (page, inbox))
+    assert r"\u202e1042" in page and r"\u200f12 34\u200b שלום" in page
+
+
 def test_it_needs_a_task_and_a_sign_in(app, serve, connect, caplog):
     @app.tool
     async def inline(ctx: Context) -> None:

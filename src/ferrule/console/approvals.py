@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 
 from starlette.responses import Response
 
@@ -12,6 +13,9 @@ from ferrule.runs.approvals import MAX_COMMENT, ApprovalRequest, Approvals, is_o
 
 MAX_INBOX = 200
 MAX_SCOPES_ASKED = 10
+
+# These show nothing, or reorder their neighbours. The joiners, which some scripts need, are not among them.
+_INVISIBLE = re.compile(r"[\u061c\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff\U000e0000-\U000e007f]")
 
 
 @dataclasses.dataclass
@@ -85,4 +89,5 @@ class ApprovalPages:
 
 
 def _as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)
+    return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text)

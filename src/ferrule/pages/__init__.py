@@ -50,8 +50,9 @@ class Pages:
             .get_template(template)
             .render(form_token=functools.partial(self.form_token, request), **values)
         )
+        # A right-to-left override in someone's text would show the 1900 after it as 0091.
         # Half a surrogate pair, which JSON can carry, has no UTF-8 form.
-        body = text.encode(errors="replace")
+        body = text.replace("\u202e", "").encode(errors="replace")
         response = HTMLResponse(body, status, {**_HEADERS, "content-security-policy": policy})
         if secret := request.scope.get(_NEW_SECRET):
             self.set_cookie(response, "browser", secret, None)
