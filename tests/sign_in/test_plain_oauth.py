@@ -117,6 +117,14 @@ def test_a_list_that_an_app_may_not_read_matters_only_to_a_rule_on_it(start, pro
     assert start(deny="eve@example.com").come_back().status_code == 503
 
 
+def test_a_user_keeps_their_address_while_github_cannot_list_it(start, provider):
+    visitor = start()
+    tokens, provider.instead = visitor.sign_in(), {"emails": ({"message": "Server Error"}, 502)}
+    provider.lists["teams"] = []
+    caller = visitor.caller(visitor.refresh(tokens).json())
+    assert (caller["claims"]["email"], caller["scopes"]) == ("ada@example.com", [])
+
+
 def test_any_oauth_2_provider_works_from_three_urls(start, provider):
     urls = {
         "authorization_url": f"{provider.issuer}/authorize",

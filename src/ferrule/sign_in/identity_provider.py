@@ -53,7 +53,7 @@ class ProviderTokens(BaseModel):
     subject_token: str | None = Field(default=None, repr=False)
     """The caller's own token, which these were exchanged for."""
     signed_claims: dict[str, Any] = {}
-    """Those of the latest ID token."""
+    """Those that stand if they cannot be fetched again: the latest ID token's, or the address at GitHub."""
     refresh_at: float | None = None
     expires_at: float | None = None
 
@@ -151,7 +151,7 @@ class IdentityProvider(ABC):
     async def _claims(
         self, tokens: ProviderTokens, nonce: str | None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """All the user's claims, and those of them that came in an ID token."""
+        """All the user's claims, and those of them to keep as `signed_claims`."""
 
     @abstractmethod
     async def _discover(self) -> dict[str, Any]:

@@ -143,14 +143,16 @@ class GitHubProvider(OAuthProvider):
         emails, orgs, teams = await asyncio.gather(
             *(self._list(name, tokens) for name in ("emails", "orgs", "teams"))
         )
+        # Operators revoke a user by address, so a list that fails must not take it away.
+        address = tokens.signed_claims if emails is None else {}
         for entry in emails or ():
             if entry.get("primary") is True:
-                claims |= {"email": entry.get("email"), "email_verified": entry.get("verified") is True}
+                address = {"email": entry.get("email"), "email_verified": entry.get("verified") is True}
         if orgs is not None:
             claims["orgs"] = [str(org.get("login")).lower() for org in orgs]
         if teams is not None:
             claims["teams"] = [f"{claim(t, 'organization.login')}/{t.get('slug')}".lower() for t in teams]
-        return claims, {}
+        return claims | address, address
 
     async def _list(self, name: str, tokens: ProviderTokens) -> list[dict[str, Any]] | None:
         """All the pages. None if they cannot be read and no rule needs them."""
