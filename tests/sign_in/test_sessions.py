@@ -9,7 +9,8 @@ import time
 import pytest
 
 from ferrule import Auth
-from tests.support.sign_in import ADA, ORIGIN
+from tests.support.sign_in import ADA, ORIGIN, query
+from tests.support.wire import eventually
 
 
 def open_session(visitor, user=ADA):
@@ -53,6 +54,18 @@ def test_a_session_ends_with_the_account(start, provider):
     provider.accounts["ada"] = None
     time.sleep(1)
     assert who(visitor) is None
+
+
+@pytest.mark.parametrize("preset", ["entra", "auth0", "okta"])
+def test_a_session_ends_with_the_account_where_a_refresh_token_must_be_asked_for(start, provider, preset):
+    provider.metadata = {"scopes_supported": ["openid", "offline_access"]}
+    visitor = start(provider=preset, access_token_seconds=1)
+    url = visitor.send("GET", "sign-in").headers["location"]
+    provider.refresh_tokens = {} if "offline_access" in query(url)["scope"] else None
+    assert visitor.send("GET", provider.approve(url, ADA)).status_code == 303
+    provider.accounts["ada"] = None
+    eventually(lambda: who(visitor) is None)
+    assert "prompt" not in query(url)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,8 @@ class Preset:
     """Whether clients must put the API's identifier in front of a scope."""
     offline_parameters: ClassVar[Mapping[str, str] | None] = None
     """What makes it issue a refresh token, beside `offline_access`. None means what OpenID Connect says."""
+    offline_sessions: ClassVar[bool] = False
+    """Whether a browser's session asks for one too: it gets none unasked, and asking shows no page."""
     has_user_info: ClassVar[bool] = True
     """Whether its user info endpoint can add to the ID token."""
 
@@ -51,6 +53,7 @@ class Auth0(Preset):
 
     issuers = r"https://[^/]+\.auth0\.com(/.*)?"
     offline_parameters: ClassVar[Mapping[str, str]] = {}
+    offline_sessions = True
 
     def scopes(self, claims: Claims, granted: set[str]) -> set[str]:
         """A user holds only the scopes that are also permissions. An administrator chose a machine's."""
@@ -82,6 +85,7 @@ class Entra(Preset):
     issuers = r"https://(login\.microsoftonline\.(com|us)|sts\.windows\.net)/.+"
     prefixes_scopes = True
     offline_parameters: ClassVar[Mapping[str, str]] = {}
+    offline_sessions = True
     has_user_info = False
 
     def check(self, auth: Auth) -> None:
@@ -162,6 +166,7 @@ class Okta(Preset):
 
     issuers = r"https://[^/]+\.(okta|oktapreview|okta-emea)\.com(/.*)?"
     offline_parameters: ClassVar[Mapping[str, str]] = {}
+    offline_sessions = True
 
     def check(self, auth: Auth) -> None:
         """The org's own server has no path."""

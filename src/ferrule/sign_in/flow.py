@@ -135,7 +135,8 @@ class AuthorizationFlow:
         while len(" ".join(scopes)) > MAX_SCOPE_LENGTH:
             scopes.pop()
         flow = {"next": path, "scopes": scopes}
-        return await self._to_provider(http, flow, offline=False, scopes=[*self._offered_scopes(), *scopes])
+        offline = self._config.settings.recheck and self._config.preset.offline_sessions
+        return await self._to_provider(http, flow, offline=offline, scopes=[*self._offered_scopes(), *scopes])
 
     async def sign_out(self, http: HttpRequest) -> Response:
         """End a browser session, at the request of one of our own pages."""
