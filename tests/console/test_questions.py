@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -146,6 +147,39 @@ def test_the_page_says_so_when_the_last_try_is_rejected(app, serve, connect, web
     pages = [web.post(url, data=ADDRESS | {"postcode": "x"}, timeout=90) for _ in range(3)]
     assert [page.status_code for page in pages] == [422] * 3
     assert "Your answer was not accepted" in pages[-1].text
+
+
+def test_a_question_stays_open_while_another_branch_is_at_work(app, serve, connect, web):
+    began, may_end = threading.Event(), threading.Event()
+
+    def pack():
+        began.set()
+        may_end.wait(60)
+
+    @app.tool(durable=True)
+    async def send(ctx: Context) -> str:
+        async def on_arrival():
+            await ctx.wait_for("parcel")
+            await ctx.step("pack", pack)
+
+        wrap, _ = await asyncio.gather(ctx.confirm("Gift wrap?"), on_arrival())
+        return f"{wrap=}"
+
+    @app.tool
+    async def arrive() -> None:
+        await app.signal("parcel")
+
+    wire = connect(serve(app))
+    asked = link(wire.call("send"))
+    wire.call("arrive")
+    try:
+        eventually(began.is_set)
+        assert "Gift wrap?" in web.get(asked["url"], timeout=60).text
+        posts = [web.post(asked["url"], data={"confirm": each}, timeout=60) for each in ("true", "false")]
+        assert [post.status_code for post in posts] == [200, 409]
+    finally:
+        may_end.set()
+    assert text(wire.call("wait_for_task", task_id=asked["task_id"])) == "wrap=True"
 
 
 def test_a_client_with_tasks_and_no_forms_finds_the_link_in_the_status(app, serve, connect, web):

@@ -39,7 +39,7 @@ class QuestionPage:
         task, caller = await self._own_task(visit, task_id, question_id)
         if not _QUESTION_ID.fullmatch(question_id):
             raise visit.stop(404, "This link does not work", "Its end is cut off, or has something added.")
-        if task.status == "working" and not _was_answered(task, question_id):
+        if task.status == "working" and not _find(task, question_id) and not _was_answered(task, question_id):
             task = await self._once_parked(task, caller)
         if (question := _find(task, question_id)) is None:
             return self._closed(visit, task, question_id, 409 if visit.request.method == "POST" else 200)
@@ -163,7 +163,8 @@ def question_form(
 
 
 def _find(task: Task, question_id: str) -> OpenQuestion | None:
-    return next((question for question in open_questions(task) if question.id == question_id), None)
+    questions = open_questions(task, even_at_work=True)
+    return next((question for question in questions if question.id == question_id), None)
 
 
 def _was_answered(task: Task, question_id: str) -> bool:

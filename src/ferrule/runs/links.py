@@ -60,15 +60,15 @@ class Link(NamedTuple):
         return {META_KEY: {"url": self.url, "task_id": self.task_id}} if self.url else {}
 
 
-def open_questions(task: Task) -> list[OpenQuestion]:
-    """The task's questions that a person can answer."""
-    if task.status != "input_required":
+def open_questions(task: Task, *, even_at_work: bool = False) -> list[OpenQuestion]:
+    """The task's questions that a person can answer. Another branch may have put it to work meanwhile."""
+    if task.status != "input_required" and not (even_at_work and task.status == "working"):
         return []
     detail = TaskDetail.of(task)
     return [
         OpenQuestion((known["id"] or digest(key))[:16], key, detail.requests[key], "via_model" in known)
         for key, known in detail.questions.open.items()
-        if known["method"] == "elicitation/create"
+        if known["method"] == "elicitation/create" and key in detail.requests and key not in detail.held
     ]
 
 
