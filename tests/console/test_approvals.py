@@ -104,6 +104,22 @@ def test_a_caller_cannot_turn_or_hide_what_the_approver_reads(app, serve, connec
     assert r"\u202e1042" in page and r"\u200f12 34\u200b שלום" in page
 
 
+def test_an_approver_is_not_shown_the_callers_provider_token(app):
+    @app.tool(durable=True)
+    async def pay(note: str, ctx: Context) -> str:
+        return (await ctx.approval("Pay?", scope="approve")).subject
+
+    @app.tool(durable=True)
+    async def relay(ctx: Context) -> str:
+        return await ctx.call_tool("pay", {"note": await ctx.provider_token()})
+
+    with Client(app, caller=ANN) as ann:
+        task = ann.start("relay")
+        ann.as_caller(BOSS).approve(task)
+        assert task.result().text == "boss"
+    assert [posted.arguments["note"] for posted in app.posted] == ["[provider token]"]
+
+
 def test_it_needs_a_task_and_a_sign_in(app, serve, connect, caplog):
     @app.tool
     async def inline(ctx: Context) -> None:

@@ -211,7 +211,7 @@ class ApprovalSchedule(WaitSchedule):
             scope=self._scope,
             caller=call.caller,
             tool=call.name,
-            arguments=call.own_arguments(),
+            arguments=self._waits.attempt.mask.hide(call.own_arguments()),
             task_id=call.task_id or "",
             asked_at=now,
             expires_at=until,
