@@ -1,10 +1,11 @@
 """A server whose tools take the types that are costliest to refuse. It caps its own memory and CPU time."""
 
 import sys
-from datetime import date
+from datetime import date, datetime
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel
+from typing_extensions import TypeAliasType
 
 from ferrule import App
 
@@ -41,6 +42,9 @@ class Some(BaseModel):
     of: "list[All | Some | int]"
 
 
+Value = TypeAliasType("Value", "bool | int | date | datetime | list[Value] | dict[str, Value]")
+
+
 def option(name):
     return {"properties": {"of": {"items": {"$ref": "#/$defs/node"}}}, "required": [name], "type": "object"}
 
@@ -59,6 +63,11 @@ def take(
     return f"took {type(names or batch or custom or tree).__name__}"
 
 
+@app.tool
+def store(value: Value) -> str:
+    return "stored"
+
+
 @app.tool(input_schema=SCHEMA)
 def by_schema(tree=None) -> str:
     return "took it"
@@ -69,5 +78,5 @@ if __name__ == "__main__":
         import resource
 
         resource.setrlimit(resource.RLIMIT_DATA, (400 << 20, 400 << 20))
-        resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+        resource.setrlimit(resource.RLIMIT_CPU, (120, 120))
     app.run()

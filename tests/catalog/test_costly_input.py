@@ -52,6 +52,11 @@ def test_a_deep_value_that_could_be_any_member_of_a_recursive_union_is_refused(c
     assert "nested too deeply" in call("by_schema", tree=nested(40, leaf, b=0))
 
 
+@pytest.mark.parametrize("leaf", [lambda: [1] * MANY, lambda: "x" * 3_000_000], ids=["many", "long"])
+def test_a_large_value_deep_inside_a_recursive_union_is_refused(call, leaf):
+    assert "nested too deeply" in call("store", value=nested(60, leaf()))
+
+
 def test_tags_make_any_depth_cheap_and_errors_precise(call):
     assert call("take", tree=nested(40, 1, op="some")) == "took Some"
     assert f"tree{'.of[0]' * 4}: Input should be" in call("take", tree=nested(4, "x", op="some"))
@@ -63,4 +68,8 @@ def test_valid_input_of_realistic_size_passes(call):
     assert call("take", batch={"counts": {f"{n:x}": 0 for n in range(200_000)}}) == "took Batch"
     assert call("take", tree=nested(10, 1)) == "took All"
     assert call("take", tree={"op": "all", "of": [nested(4, 1, op="some")] * 10_000}) == "took All"
+    assert call("store", value=nested(60, 1)) == "stored"
+    assert (
+        call("store", value=nested(2, [{"id": n, "days": ["2026-01-15"]} for n in range(20_000)])) == "stored"
+    )
     assert call("by_schema", tree={"a": 0, "of": [nested(3, 1, b=0)] * 300}) == "took it"

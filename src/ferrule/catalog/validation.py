@@ -194,9 +194,8 @@ def _without_ambiguous_numbers(node: Node) -> Node:
 def _routed(union: Node, named: dict[str, Node], terse: bool) -> Node:
     """The union behind a function that counts each visit, and leaves out the members that a tag rules out."""
     members = [choice[0] if isinstance(choice, tuple) else choice for choice in union["choices"]]
-    nesting = [m for m in members if any(node["type"] == "definition-ref" for node in core_schemas.nodes(m))]
-    lists = sum(member["type"] == "list" for member in nesting)
-    if max(lists, len(nesting) - lists) < 2:
+    # Even with one member that nests, the error of each other member copies the value, at every level.
+    if not any(node["type"] == "definition-ref" for node in core_schemas.nodes(union)):
         return union
     tags = [_literal_fields(member, named) for member in members]
     keys = [key for fields in tags for key in fields]
