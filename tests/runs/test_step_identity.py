@@ -6,6 +6,7 @@ from collections import deque
 from types import MappingProxyType
 
 import pytest
+from pydantic import RootModel
 
 from ferrule import App, Context
 from ferrule.testing import Client
@@ -17,6 +18,11 @@ class Order:
 
     def charge(self):
         return self.id
+
+
+class Items(RootModel[list[str]]):
+    def __iter__(self):
+        return iter(self.root)
 
 
 def through_a_helper(ctx, item):
@@ -31,6 +37,7 @@ COMPARED = {
     "deque": lambda ctx, item: ctx.step("step", min, deque([item])),
     "view": lambda ctx, item: ctx.step("step", min, {item: 1}.keys()),
     "proxy": lambda ctx, item: ctx.step("step", min, MappingProxyType({item: 1})),
+    "iterable model": lambda ctx, item: ctx.step("step", min, Items([item])),
     "given lambda": lambda ctx, item: ctx.step("step", asyncio.to_thread, lambda: item),
     "helper": through_a_helper,
 }

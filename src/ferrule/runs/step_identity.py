@@ -156,8 +156,8 @@ class StepIdentity:
             value = list(value)
         elif isinstance(value, BaseModel):
             # Defaults stay out, so that a deploy may add a field that has one.
-            fields = type(value).model_fields
-            value = {n: part for n, part in value if n not in fields or not _is(part, fields[n].default)}
+            fields, parts_of = type(value).model_fields, BaseModel.__iter__(value)
+            value = {n: part for n, part in parts_of if n not in fields or not _is(part, fields[n].default)}
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
             parts = ((f, getattr(value, f.name, None)) for f in dataclasses.fields(value) if f.compare)
             value = {f.name: part for f, part in parts if not _is(part, f.default)}
