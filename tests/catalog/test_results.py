@@ -143,6 +143,7 @@ def endless():
         (EMPTY, [Bag(anything=-math.inf)], "result[0].anything"),
         (EMPTY, {"lock": threading.Lock()}, "result.lock"),
         (EMPTY, endless(), "result"),
+        (EMPTY, [Order.__new__(Order)], "result[0] has none of its fields"),
         (Order, {"total": 1}, "result.orderId"),
         (Order, None, "result"),
         (Order, changed(Order(orderId="a"), note=["hunter2"]), "result.note"),

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from typing import Any, cast
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 from pydantic_core import SchemaSerializer, core_schema, to_json, to_jsonable_python
 
 from ferrule.catalog import core_schemas
@@ -154,6 +154,12 @@ def _simpler(value: Any) -> Any:
     """The same value in types that are one step nearer to JSON's."""
     kind: Any = type(value)
     if hasattr(kind, "__pydantic_serializer__"):
+        if (
+            isinstance(value, BaseModel)
+            and kind.model_fields
+            and vars(value).keys().isdisjoint(kind.model_fields)
+        ):
+            raise _NotJson("has none of its fields loaded, as a database row has after a commit")
         return _serializer_of(kind).dump(value)
     if isinstance(value, enum.Enum):
         return value.value
