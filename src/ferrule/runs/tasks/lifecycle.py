@@ -93,17 +93,18 @@ class Lifecycle:
         """Take responses. With the last one, the task goes back to work."""
         detail = TaskDetail.of(task)
         if task.status == "working":
-            new = {key: responses[key] for key in detail.requests.keys() & responses.keys()}
-            detail.held = new | detail.held
+            unanswered = detail.requests.keys() - detail.held.keys()
+            new = {key: responses[key] for key in unanswered & responses.keys()}
+            detail.held |= new
             return self._move(task, now, "answer_some", task.message, detail) if new else None
         if task.status != "input_required" or self.is_overdue(task, now):
             return self.expire(task, now)
         detail.questions.receive(responses)
-        unanswered = detail.questions.open
-        if unanswered and len(unanswered) == len(detail.requests):
+        still_open = detail.questions.open
+        if still_open and len(still_open) == len(detail.requests):
             return None
-        detail.requests = {key: detail.requests[key] for key in unanswered}
-        if unanswered:
+        detail.requests = {key: detail.requests[key] for key in still_open}
+        if still_open:
             return self._move(task, now, "answer_some", task.message, detail, responses)
         return self._move(task, now, "answer_all", None, detail, responses)
 
