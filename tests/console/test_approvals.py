@@ -5,6 +5,7 @@ import logging
 
 import httpx2
 import pytest
+from pydantic import BaseModel, SecretStr
 
 from ferrule import Auth, Caller, Context
 from ferrule.testing import Client
@@ -36,7 +37,7 @@ def test_only_another_person_with_the_scope_in_the_tenant_decides_and_only_once(
         ann.as_caller(BOSS).approve(task, "Fine")
         assert task.result().text == "Refunded, approved by boss"
     [posted] = app.posted
-    assert (posted.tool, posted.arguments, posted.caller.subject) == ("refund", BIG, "ann")
+    assert (posted.tool, posted.arguments, posted.caller.subject) == ("refund", BIG | {"note": ""}, "ann")
     assert posted.url in shown["statusMessage"]
     assert [record["subject"] for record in audit_trail(caplog, "approved")] == ["boss"]
 
@@ -118,6 +119,26 @@ def test_an_approver_is_not_shown_the_callers_provider_token(app):
         ann.as_caller(BOSS).approve(task)
         assert task.result().text == "boss"
     assert [posted.arguments["note"] for posted in app.posted] == ["[provider token]"]
+
+
+def test_an_approver_is_shown_defaults_and_no_secrets(app):
+    class Login(BaseModel):
+        user: str
+        password: SecretStr | None = None
+
+    @app.tool(durable=True)
+    async def add(
+        key: SecretStr, logins: list[Login], ctx: Context, role: str = "admin", days: int = 9
+    ) -> str:
+        await ctx.approval("Add them?", scope="approve")
+        return key.get_secret_value()
+
+    with Client(app, caller=ANN) as ann:
+        task = ann.start("add", {"key": "k1", "logins": '[{"user": "u", "password": "p1"}]', "days": None})
+        ann.as_caller(BOSS).approve(task)
+        assert task.result().value == "k1"
+    logins = [{"user": "u", "password": "[secret]"}]
+    assert app.posted[0].arguments == {"key": "[secret]", "logins": logins, "role": "admin", "days": 9}
 
 
 def test_it_needs_a_task_and_a_sign_in(app, serve, connect, caplog):

@@ -34,10 +34,10 @@ class ArgumentCoercer:
 
     def coerce(self, value: Any) -> Any:
         """A copy of the value that is nearer to the schema. It is not validated."""
-        return self._coerce(value, self._options([self._root]))
+        return self._coerce(value, self.options([self._root]))
 
-    def _options(self, nodes: list[Schema]) -> list[Schema]:
-        # Each once: the members of a recursive union would double the list at every level.
+    def options(self, nodes: list[Schema]) -> list[Schema]:
+        """The alternatives that the nodes allow, each once: a recursive union repeats them at every level."""
         return list({id(branch): branch for node in nodes for branch in branches(node, self._root)}.values())
 
     def _coerce(self, value: Any, options: list[Schema]) -> Any:
@@ -49,7 +49,7 @@ class ArgumentCoercer:
             last = max(len(array.get("prefixItems", ())) for array in arrays)
             if len(value) < last:
                 self._count_missing(range(len(value), min(array.get("minItems", 0) for array in arrays)))
-            slots = [self._options([_slot(array, at) for array in arrays]) for at in range(last + 1)]
+            slots = [self.options([_slot(array, at) for array in arrays]) for at in range(last + 1)]
             return [self._coerce(item, slots[min(at, last)]) for at, item in enumerate(value)]
         return value
 
@@ -81,7 +81,7 @@ class ArgumentCoercer:
         coerced = {}
         for key, item in value.items():
             nodes = [node for parent in objects if (node := _field(parent, key)) is not None]
-            options = self._options(nodes)
+            options = self.options(nodes)
             if not nodes and objects:
                 self._count_invalid()
             if not _is_omitted(key, item, objects, options):
@@ -99,6 +99,28 @@ class ArgumentCoercer:
         self._invalid += 1
         if self._invalid > MAX_FAULTS:
             raise ArgumentError(f"{INVALID}: over {MAX_FAULTS:,} values are not valid; try a few to see why.")
+
+
+def shown_arguments(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
+    """Valid arguments for another person to read: decoded, with their defaults, and with no secrets."""
+    coercer = ArgumentCoercer(schema, decodes_fractions=True)
+
+    def shown(value: Any, nodes: list[Schema]) -> Any:
+        options = coercer.options(nodes)
+        if value is not None and any(option.get("format") == "password" for option in options):
+            return "[secret]"
+        if isinstance(value, list):
+            arrays = [option for option in options if "items" in option]
+            return [shown(item, [_slot(array, at) for array in arrays]) for at, item in enumerate(value)]
+        if isinstance(value, dict):
+            return {key: shown(item, [_field(o, key) or {} for o in options]) for key, item in value.items()}
+        return value
+
+    given = coercer.coerce(arguments)
+    for name, field in schema.get("properties", {}).items():
+        if isinstance(field, dict) and field.get("default") is not None:
+            given.setdefault(name, field["default"])
+    return dict(shown(given, [schema]))
 
 
 def takes(options: list[Schema], value: Any) -> bool:

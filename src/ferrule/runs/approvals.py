@@ -10,6 +10,8 @@ from typing import Any
 
 from ferrule import audit
 from ferrule.caller import Caller, dump_caller, load_caller, owner_of
+from ferrule.catalog import Tool
+from ferrule.catalog.coercion import shown_arguments
 from ferrule.catalog.entry import read_scopes
 from ferrule.catalog.handler import is_async
 from ferrule.errors import Declined, DefinitionError, StoreError, ToolError
@@ -204,6 +206,7 @@ class ApprovalSchedule(WaitSchedule):
 
     async def _ask(self, until: float) -> None:
         call, approvals, now = self._call, self._approvals, self._waits.clock.now()
+        schema = call.entry.input_schema if isinstance(call.entry, Tool) else {}
         request = ApprovalRequest(
             id=self._id,
             url=approvals.links.url({}, "approvals", self._id),
@@ -211,7 +214,7 @@ class ApprovalSchedule(WaitSchedule):
             scope=self._scope,
             caller=call.caller,
             tool=call.name,
-            arguments=self._waits.attempt.mask.hide(call.own_arguments()),
+            arguments=self._waits.attempt.mask.hide(shown_arguments(call.own_arguments(), schema)),
             task_id=call.task_id or "",
             asked_at=now,
             expires_at=until,
