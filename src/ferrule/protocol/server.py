@@ -1,7 +1,9 @@
 """Registers the handlers on the SDK's low-level server, which routes and validates."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+import contextvars
+import types
+from collections.abc import Awaitable, Callable, Generator, Mapping
+from typing import Any, cast
 
 from mcp import MCPError, Method
 from mcp.server.context import CallNext
@@ -60,7 +62,7 @@ def register(
             if not request.modern and (state := request.http) and state.session:
                 state.capabilities = dict(request.capabilities)
             try:
-                result = await handle(request)
+                result = await _in_own_context(handle(request))
             except MCPError:
                 raise
             except StoreError as error:
@@ -155,6 +157,27 @@ def register(
         return result
 
     server.middleware[:] = [around_requests]
+
+
+@types.coroutine
+def _in_own_context(work: Awaitable[dict[str, Any]]) -> Generator[Any, Any, dict[str, Any]]:
+    """Await `work` with a copy of the context variables, as a task would, but without a task's cost.
+
+    uvicorn can start a connection's next request in the context of the last, and behind a proxy that
+    request is another caller's.
+    """
+    run, steps = contextvars.copy_context().run, work.__await__()
+    error: BaseException | None = None
+    while True:
+        try:
+            waiting = run(steps.send, None) if error is None else run(steps.throw, error)
+        except StopIteration as end:
+            return cast("dict[str, Any]", end.value)
+        try:
+            error = None
+            yield waiting
+        except BaseException as thrown:
+            error = thrown
 
 
 def _is_wire_form(method: str, result: dict[str, Any], modern: bool) -> bool:

@@ -1,5 +1,7 @@
+import contextvars
 import itertools
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -190,3 +192,26 @@ def test_a_reader_that_never_reads_loses_its_slot(serve, connect, desk, monkeypa
         eventually(lambda: desk.cancelled)
         wire = connect(url)
         assert eventually(lambda: wire.post("tools/list").is_success)
+
+
+@pytest.mark.parametrize("version", [MODERN, LEGACY])
+def test_a_context_variable_does_not_reach_the_next_request_on_the_connection(serve, desk, version):
+    tenant = contextvars.ContextVar("tenant", default="nobody")
+
+    @desk.app.tool
+    async def enter(name: str) -> str:
+        before = tenant.get()
+        tenant.set(name)
+        await anyio.sleep(0)
+        return f"{before}, then {tenant.get()}"
+
+    headers, ann = request("tools/call", {"name": "enter", "arguments": {"name": "ann"}}, version)
+    first = json.dumps(ann)
+    fields = {**headers, "host": "localhost", "content-length": len(first), "connection": "close"}
+    head = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+    both = f"{first}POST /mcp HTTP/1.1\r\n{head}\r\n{first.replace('ann', 'bob')}"
+    with (
+        raw_post(serve(desk.app), headers, both.encode(), length=len(first)) as connection,
+        connection.makefile() as replies,
+    ):
+        assert re.findall(r'"text":"(.*?)"', replies.read()) == ["nobody, then ann", "nobody, then bob"]
