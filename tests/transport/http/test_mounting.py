@@ -1,8 +1,10 @@
+import asyncio
 import contextlib
 
 import pytest
 from fastapi import FastAPI
 from starlette.applications import Starlette
+from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 
@@ -117,3 +119,26 @@ def test_streams_and_disconnects_pass_through_the_parents_middleware(connect, de
         with wire.stream("tools/call", {"name": "hold"}):
             pass
         assert eventually(lambda: desk.cancelled)
+
+
+def test_a_middleware_that_replays_the_body_for_ever_does_not_block_the_loop(connect, desk):
+    replayed, turns = [], set()
+
+    async def reads_the_body(scope, receive, send):
+        if scope["type"] != "http":
+            return await desk.app(scope, receive, send)
+        body = await Request(scope, receive).body()
+
+        async def replay():
+            replayed.append(len(turns))
+            asyncio.get_running_loop().call_soon(turns.add, len(replayed))
+            if len(replayed) == 4:
+                desk.release.set()
+                await asyncio.Future()
+            return {"type": "http.request", "body": body}
+
+        return await desk.app(scope, replay, send)
+
+    with in_thread(lambda _: reads_the_body) as origin:
+        assert text(connect(f"{origin}/mcp").call("hold")) == "released"
+    assert replayed == [0, 1, 2, 3]

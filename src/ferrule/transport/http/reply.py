@@ -248,7 +248,8 @@ class Reply:
             try:
                 async with asyncio.timeout(self._keepalive):
                     while (await self._receive())["type"] != "http.disconnect":
-                        pass
+                        # A parent's middleware that has read the body may replay it for ever, with no wait.
+                        await asyncio.sleep(WATCH_SECONDS)
             except TimeoutError:
                 await self._keep_alive()
             else:
