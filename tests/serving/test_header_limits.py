@@ -11,6 +11,8 @@ from ferrule.serving.connections import MAX_HEADER_BYTES, HeaderLimitProtocol
 
 pytestmark = pytest.mark.anyio
 
+CHUNKED = b"transfer-encoding: chunked\r\n\r\n5\r\nhello\r\n0\r\n\r\n"
+
 
 async def measure(scope, receive, send):
     await Response(f"<{len(await Request(scope, receive).body())}>")(scope, receive, send)
@@ -62,3 +64,19 @@ async def test_a_connection_that_never_sends_a_whole_head_is_closed():
     async with connection(idle_seconds=0.2) as (reader, writer):
         writer.write(b"POST / HT")
         assert await reader.read() == b""
+
+
+@pytest.mark.parametrize("options", [b"Upgrade, HTTP2-Settings", b"upgrade, close"])
+@pytest.mark.parametrize("body", [b"content-length: 5\r\n\r\nhello", CHUNKED])
+async def test_an_offer_to_upgrade_is_ignored_and_the_body_is_kept(options, body):
+    offer = b"POST /?a=b HTTP/1.1\r\nconnection: %b\r\nupgrade: h2c\r\n" % options
+    async with connection() as (reader, writer):
+        writer.write(head(100, 3) + b"abc" + offer + body)
+        assert (await reader.readuntil(b">")).endswith(b"<3>")
+        assert (await reader.readuntil(b">")).endswith(b"<5>")
+    async with connection() as (reader, writer):
+        fields, end, content = body.partition(b"\r\n\r\n")
+        writer.write(offer + b"expect: 100-continue\r\n" + fields + end)
+        assert (await reader.readline()).startswith(b"HTTP/1.1 100 ")
+        writer.write(content)
+        assert (await reader.readuntil(b">")).endswith(b"<5>")

@@ -2,9 +2,11 @@
 
 import asyncio
 import socket
+import sys
 from collections.abc import Callable
 from typing import Any, cast
 
+from httptools import HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEADER_BYTES = 64 * 1024
@@ -58,6 +60,8 @@ class HeaderLimitProtocol(HttpToolsProtocol):
     _room: int | None = MAX_HEADER_BYTES
     """How many more bytes the next request's headers may have, or None while a body is read."""
     _timer: asyncio.TimerHandle | None = None
+    _upgrade_end = 0
+    """Where, in the bytes just parsed, the head of a request that offers an upgrade ended."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -75,7 +79,7 @@ class HeaderLimitProtocol(HttpToolsProtocol):
                 size = min(size, self._room)
                 self._room -= size
             super().data_received(data[:size])
-            data = data[size:]
+            data = self._without_upgrade(data) if self._upgrade_end else data[size:]
             if self._room == 0 and not self.transport.is_closing():
                 self.transport.write(_TOO_LARGE)
                 self.transport.close()
@@ -91,6 +95,22 @@ class HeaderLimitProtocol(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._room = MAX_HEADER_BYTES
         super().on_message_complete()
+
+    def _should_upgrade(self) -> bool:
+        """Have uvicorn leave such a request to `handle_websocket_upgrade`. It would run it with no body."""
+        return self._get_upgrade() is not None
+
+    def handle_websocket_upgrade(self) -> None:
+        """Called while the parser's exception is handled."""
+        [self._upgrade_end] = cast("Exception", sys.exception()).args
+
+    def _without_upgrade(self, data: bytes) -> bytes:
+        """The request again, to be parsed anew. Java's client and `curl --http2` offer h2c with each POST."""
+        rest, self._upgrade_end = data[self._upgrade_end :], 0
+        self.parser = HttpRequestParser(self)
+        method, version = self.scope["method"].encode(), self.scope["http_version"].encode()
+        fields = b"".join(b"%b: %b\r\n" % pair for pair in self.headers if pair[0] != b"upgrade")
+        return b"%b %b HTTP/%b\r\n%b\r\n%b" % (method, self.url, version, fields, rest)
 
     def _start_timer(self) -> None:
         self._timer = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
