@@ -62,8 +62,9 @@ def test_stdio_serves_a_batch_to_that_revision_alone(tmp_path):
         server.ask(initialize, initialized, [NOTE], [echo(1)])
         assert [reply["id"] for reply in server.read()] == [1]
         check_mixed_batch(server.ask)
-        cancel = {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 8}}
-        held = stdio.call(8, "held", modern=False, name="a")
-        assert [reply["id"] for reply in server.ask([held, echo(9)], cancel)] == [9]
+        for id, named in ((8, 8), (7, "7")):
+            cancel = {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": named}}
+            held = stdio.call(id, "held", modern=False, name="a")
+            assert [reply["id"] for reply in server.ask([held, echo(9)], cancel)] == [9]
         server.ask(*stdio.handshake())
         assert server.ask([echo(1)])["error"]["code"] == -32600

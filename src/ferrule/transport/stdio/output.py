@@ -5,6 +5,7 @@ import logging
 from typing import Self
 
 import anyio
+from mcp.shared.dispatcher import coerce_request_id
 from mcp.shared.message import SessionMessage
 from mcp.shared.subscriptions import SUBSCRIPTION_ID_META_KEY
 from mcp_types import (
@@ -81,6 +82,14 @@ class OutputStream:
                 self._pipes.write(line.encode() + b"\n")
             else:
                 batch.responses.append(line.encode())
+
+    def forget(self, cancelled: RequestId | None) -> None:
+        """Take a request out of its batch. To the dispatcher, 7 and "7" name the same one."""
+        if cancelled is None:
+            return
+        for request in list(self.batches):
+            if request is not None and coerce_request_id(request) == coerce_request_id(cancelled):
+                self.count_down(self.batches.pop(request))
 
     def count_down(self, batch: Batch) -> None:
         """One request of the batch is answered or cancelled. After the last, its responses are written."""

@@ -11,7 +11,7 @@ from mcp.server.connection import Connection
 from mcp.server.lowlevel import Server
 from mcp.server.runner import aclose_shielded
 from mcp.shared.dispatcher import DispatchContext
-from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
+from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher, cancelled_request_id_from_params
 from mcp.shared.message import ServerMessageMetadata, SessionMessage
 from mcp_types import CONNECTION_CLOSED, INVALID_REQUEST, JSONRPCMessage, JSONRPCNotification, JSONRPCRequest
 
@@ -154,9 +154,7 @@ class StdioServer:
             self._output.questions.discard(message.id)
         elif message.method == "notifications/cancelled":
             # A cancelled request gets no response, so its batch must not wait for one.
-            cancelled = (message.params or {}).get("requestId")
-            if isinstance(cancelled, str | int) and (waiting := self._output.batches.pop(cancelled, None)):
-                self._output.count_down(waiting)
+            self._output.forget(cancelled_request_id_from_params(message.params))
         await self._input.send(SessionMessage(message, metadata))
 
     async def _reason_to_refuse(self, request: JSONRPCRequest) -> str | None:
