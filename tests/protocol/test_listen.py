@@ -105,10 +105,8 @@ def test_a_stream_on_which_nothing_can_come_ends_at_once(serve, connect):
     app = App("fixed")
     app.tool(lambda: 1, name="one")
     with listen(connect(serve(app)), toolsListChanged=True) as stream:
-        ack, cancelled, end = stream
+        ack, end = stream
     assert ack["params"]["notifications"] == {}
-    assert cancelled["method"] == "notifications/cancelled"
-    assert cancelled["params"] == {"requestId": 1, "_meta": {SUBSCRIPTION: 1}}
     assert end["result"]["_meta"][SUBSCRIPTION] == 1
 
 

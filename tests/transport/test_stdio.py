@@ -169,7 +169,7 @@ def test_a_listen_stream_carries_changes_and_ends_with_the_input(start):
     assert acknowledged["method"] == "notifications/subscriptions/acknowledged"
     heard = [server.ask(call(1, "touch")), server.read()]
     assert "notifications/resources/updated" in [message.get("method") for message in heard]
-    cancelled, last = server.finish()
+    last, cancelled = server.finish()
     assert (cancelled["method"], cancelled["params"]["requestId"]) == ("notifications/cancelled", last["id"])
     assert (last["id"], last["result"]["resultType"]) == ("s", "complete")
 

@@ -9,7 +9,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-import anyio
 from mcp import MCPError
 from mcp.shared.subscriptions import SUBSCRIPTION_ID_META_KEY
 from mcp_types import INVALID_PARAMS, INVALID_REQUEST, METHOD_NOT_FOUND
@@ -33,7 +32,6 @@ logger = logging.getLogger("ferrule.subscriptions")
 
 _LISTS = ("tools", "prompts", "resources")
 _READ_AGAIN_SECONDS = 1
-_CANCELLATION_SECONDS = 1
 
 
 @dataclasses.dataclass
@@ -86,11 +84,6 @@ class Subscriptions:
         finally:
             listener.close()
             self.open.discard(listener)
-        # A listener that was dropped for reading too slowly may not take this either.
-        with anyio.move_on_after(_CANCELLATION_SECONDS):
-            await request.notify(
-                "notifications/cancelled", {"_meta": meta, "requestId": request.context.request_id}
-            )
         return {"_meta": meta}
 
     async def serve_session(self, request: ClientRequest) -> None:

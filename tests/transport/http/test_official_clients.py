@@ -7,7 +7,7 @@ from mcp import Client, MCPError
 from mcp.client.sse import sse_client
 from mcp_types import ElicitResult
 
-from ferrule import Context
+from ferrule import App, Context
 from tests.support.needs import NODE_DIR, node
 from tests.support.wire import LEGACY, MODERN
 
@@ -78,6 +78,12 @@ async def test_a_2025_python_client_learns_what_a_modern_server_speaks(serve, ap
     ):
         async with Client(serve(app, protocol_era="modern"), mode="legacy"):
             pass
+
+
+@pytest.mark.anyio
+async def test_a_listen_stream_that_the_server_ends_is_not_taken_for_lost(serve):
+    async with Client(serve(App("fixed"))) as client, client.listen(tools_list_changed=True) as changes:
+        assert [change async for change in changes] == []
 
 
 @CASES

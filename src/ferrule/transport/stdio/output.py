@@ -54,9 +54,7 @@ class OutputStream:
                 raise anyio.BrokenResourceError
             self.questions.add(message.id)
         elif isinstance(message, JSONRPCNotification) and message.method == "notifications/cancelled":
-            # It withdraws a question, unless it ends a listen stream, whose id is the client's.
-            if SUBSCRIPTION_ID_META_KEY not in (params := message.params or {}).get("_meta", ()):
-                self.questions.discard(params.get("requestId"))
+            self.questions.discard((message.params or {}).get("requestId"))
         elif isinstance(message, JSONRPCError) and message.error.code == CONNECTION_CLOSED:
             # The dispatcher's code for a request that shutdown cut off is in a range that MCP has retired.
             message = Refusal(LIMIT_REACHED, "The server is shutting down.", message.id).reply()
@@ -65,6 +63,10 @@ class OutputStream:
         self.put(message, batch)
         if batch is not None:
             self.count_down(batch)
+        elif isinstance(message, JSONRPCResponse) and _ends_a_stream(message):
+            # stdio has no stream to close. Ahead of the result, the official clients take this for a failure.
+            params = {"requestId": message.id, "_meta": {SUBSCRIPTION_ID_META_KEY: message.id}}
+            self.put(JSONRPCNotification(jsonrpc="2.0", method="notifications/cancelled", params=params))
         await self._pipes.drain()
 
     def put(self, message: JSONRPCMessage, batch: Batch | None = None) -> None:
@@ -106,3 +108,7 @@ class OutputStream:
 
     async def __aexit__(self, *exception: object) -> None:
         self.answerable = False
+
+
+def _ends_a_stream(response: JSONRPCResponse) -> bool:
+    return isinstance(meta := response.result.get("_meta"), dict) and SUBSCRIPTION_ID_META_KEY in meta
