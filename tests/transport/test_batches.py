@@ -30,6 +30,7 @@ def test_http_serves_a_batch_to_that_revision_alone(serve, connect, era):
     def poster(version, headers):
         wire = connect(url, version=version)
         wire.initialize()
+        wire.result("ping")  # The end of the handshake is acknowledged before it is handled.
         return lambda batch: wire.http.post(url, json=batch, headers={**wire.headers, **headers})
 
     post = poster(MARCH, {})
