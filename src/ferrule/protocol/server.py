@@ -27,7 +27,6 @@ Handler = Callable[[ClientRequest], Awaitable[dict[str, Any]]]
 Identify = Callable[[Mapping[str, Any]], Awaitable[Caller | None]]
 """Gives the caller of a request on stdio, from its `_meta`."""
 
-_NAMES_A_REVISION = frozenset({"mcp-protocol-version", "mcp-session-id"})
 # The SDK's check of a `tools/call` result strips a 2025 task handle, so the handle passes it in `_meta`.
 _CREATED = "ferrule/created-task"
 
@@ -149,8 +148,9 @@ def register(
             # A script that names no revision may well read this, and the older schemas allow extra fields.
             if (
                 "structuredContent" in result
-                and ctx.request
-                and _NAMES_A_REVISION.isdisjoint(ctx.request.headers)
+                and (state := ClientRequest(ctx, sessions).http)
+                and state.session is None
+                and b"mcp-protocol-version" not in state.headers
             ):
                 shaped["structuredContent"] = result["structuredContent"]
             return shaped

@@ -42,6 +42,27 @@ def test_the_answer_may_reach_another_replica(serve, askable, desk):
             assert [text(reply["result"]) for reply in stream] == [expected]
 
 
+def test_the_id_stands_in_for_a_missing_version_header(serve, askable, desk):
+    url = serve(desk.app)
+    wire = askable(url)
+
+    def post(method, params, headers=wire.headers):
+        body = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        return wire.http.stream("POST", url, json=body, headers=headers)
+
+    with post("tools/call", CONFIRM) as response:
+        stream = messages(response)
+        question = next(stream)
+        assert question.get("method") == "elicitation/create"
+        wire.send({"id": question["id"], "result": YES})
+        assert text(next(stream)["result"]) == "yes"
+    with post("tools/list", {}) as response:
+        assert next(messages(response))["result"] == wire.result("tools/list")
+    for headers in (wire.headers, {"mcp-session-id": "unreadable"}):
+        with post("tools/call", {"name": "add", "arguments": {"a": 1, "b": 2}}, headers) as response:
+            assert next(messages(response))["result"]["structuredContent"] == {"result": 3}
+
+
 def test_one_replica_needs_only_memory(serve, askable, desk):
     wire = askable(serve(desk.app, store_url="memory://"))
     with wire.stream("tools/call", CONFIRM) as stream:

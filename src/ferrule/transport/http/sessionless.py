@@ -1,6 +1,6 @@
 """Questions to a 2025 client that has no session.
 
-Its `Mcp-Session-Id` is only a sealed copy of the capabilities that it declared, so any replica can read it.
+Its `Mcp-Session-Id` is only a sealed copy of its revision and capabilities, so any replica can read it.
 A question goes out on the event stream of the call. The client posts its answer to any replica, which
 passes it through the store to the one that waits.
 """
@@ -17,6 +17,7 @@ from typing import Any
 import anyio
 from mcp.shared.exceptions import MCPError
 from mcp_types import INTERNAL_ERROR
+from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
 
 from ferrule.caller import Caller, owner_of
 from ferrule.errors import StoreError, StoreUnavailable
@@ -29,6 +30,7 @@ from ferrule.transport.http.responses import encode, unavailable
 logger = logging.getLogger(__name__)
 
 _PURPOSE = "capabilities"
+_VERSION = "protocolVersion"
 _MAX_LENGTH = 1024
 # Only what questions depend on, which keeps the id short whatever the client sends.
 _KEPT = {"elicitation": ("form", "url"), "sampling": ("tools", "context"), "roots": ()}
@@ -49,29 +51,32 @@ class SessionlessQuestions:
         self._sealer = sealer
         self._ttl = answer_timeout + 60
 
-    async def seal_capabilities(self, declared: object) -> str | None:
-        """The session id for these capabilities. None if the client cannot be asked anything."""
-        if not isinstance(declared, dict):
+    async def seal_capabilities(self, handshake: dict[str, Any]) -> str | None:
+        """The session id for the parameters of a handshake. None if the client cannot be asked anything."""
+        if not isinstance(declared := handshake.get("capabilities"), dict):
             return None
         kept: dict[str, Any] = {
             name: {feature: {} for feature in features if declared[name].get(feature) is not None}
             for name, features in _KEPT.items()
             if isinstance(declared.get(name), dict)
         }
+        wanted = handshake.get(_VERSION)
+        agreed = wanted if wanted in HANDSHAKE_PROTOCOL_VERSIONS else LATEST_HANDSHAKE_VERSION
         try:
-            return await self._sealer.seal(_PURPOSE, kept, None) if kept else None
+            return await self._sealer.seal(_PURPOSE, {**kept, _VERSION: agreed}, None) if kept else None
         except StoreError as error:
             logger.warning("A 2025 client cannot be asked questions, because the store failed: %s", error)
             return None
 
-    async def open_capabilities(self, session_id: bytes) -> dict[str, Any] | None:
-        """The capabilities in a session id. None if it is not one of ours."""
+    async def open_capabilities(self, session_id: bytes) -> tuple[dict[str, Any] | None, str | None]:
+        """The capabilities and the revision in a session id. Neither, if it is not one of ours."""
         if len(session_id) > _MAX_LENGTH or not session_id.isascii():
-            return None
+            return None, None
         try:
-            return dict(await self._sealer.unseal(_PURPOSE, session_id.decode()))
+            capabilities = dict(await self._sealer.unseal(_PURPOSE, session_id.decode()))
         except (BadSeal, StoreError):
-            return None
+            return None, None
+        return capabilities, capabilities.pop(_VERSION, None)
 
     async def ask(
         self, reply: Reply, caller: Caller | None, method: str, params: dict[str, Any]

@@ -80,7 +80,7 @@ class StatelessEndpoint:
             # Everything below reads the catalogue, and so does the SDK's check of `Mcp-Param-*` headers.
             await self._inspector.load(method, params)
         if is_2025 and self._inspector.asks:
-            await self._recall_capabilities(state, method.handshake, params)
+            await self._recall_capabilities(scope, method.handshake, params)
 
         reply = Reply(scope, receive, send, self._keepalive)
         app: ASGIApp = self._json
@@ -105,9 +105,13 @@ class StatelessEndpoint:
             app = functools.partial(self._exchange.serve, reply, app)
         return await self._in_flight.serve(reply, app, scope, call)
 
-    async def _recall_capabilities(self, state: HttpState, handshake: bool, params: dict[str, Any]) -> None:
+    async def _recall_capabilities(self, scope: Scope, handshake: bool, params: dict[str, Any]) -> None:
+        state: HttpState = scope[HTTP_STATE]
         if handshake:
-            if sealed := await self._questions.seal_capabilities(params.get("capabilities")):
+            if sealed := await self._questions.seal_capabilities(params):
                 state.echo += ((SESSION, sealed.encode()),)
         elif session_id := state.headers.get(SESSION):
-            state.capabilities = await self._questions.open_capabilities(session_id)
+            state.capabilities, agreed = await self._questions.open_capabilities(session_id)
+            if agreed and VERSION not in state.headers:
+                state.headers[VERSION] = agreed.encode()
+                scope["headers"] = [*scope["headers"], (VERSION, agreed.encode())]
