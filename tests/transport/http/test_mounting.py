@@ -1,9 +1,11 @@
 import asyncio
 import contextlib
+import json
 
 import pytest
 from fastapi import FastAPI
 from starlette.applications import Starlette
+from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
@@ -142,3 +144,17 @@ def test_a_middleware_that_replays_the_body_for_ever_does_not_block_the_loop(con
     with in_thread(lambda _: reads_the_body) as origin:
         assert text(connect(f"{origin}/mcp").call("hold")) == "released"
     assert replayed == [0, 1, 2, 3]
+
+
+def test_keepalives_are_not_left_to_the_parents_compressor(http, desk, impatient):
+    parent = Starlette()
+    parent.add_middleware(GZipMiddleware)
+    desk.app.mount(parent)
+    headers, body = request("tools/call", {"name": "hold"})
+    with (
+        in_thread(lambda _: parent) as origin,
+        http.stream("POST", f"{origin}/mcp", json=body, headers=headers) as response,
+    ):
+        desk.release.set()
+        assert response.headers["content-encoding"] == "identity"
+        assert text(json.loads(response.read())["result"]) == "released"

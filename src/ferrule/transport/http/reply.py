@@ -27,6 +27,8 @@ STALL_SECONDS = 30
 
 _BOTH = b"application/json, text/event-stream"
 _EVENTS: Header = (b"content-type", b"text/event-stream")
+# Before Starlette 1.4, a parent's GZipMiddleware holds the keepalives back unless an encoding is named.
+_SPACED_JSON = (JSON, (b"content-encoding", b"identity"))
 _UNBUFFERED = ((b"cache-control", b"no-cache, no-transform"), (b"x-accel-buffering", b"no"))
 _REFUSED = re.compile(rb";\s*q=0(\.0*)?\s*(;|$)")
 _ASKABLE = frozenset({"elicitation", "sampling", "roots"})
@@ -212,7 +214,7 @@ class Reply:
             return
         if self._phase == "waiting":
             self._phase = "json" if as_json else "streaming"
-            headers = [JSON if as_json else _EVENTS, *_UNBUFFERED, *self._own_headers()]
+            headers = [*(_SPACED_JSON if as_json else (_EVENTS,)), *_UNBUFFERED, *self._own_headers()]
             self._unsent_head = {"type": "http.response.start", "status": 200, "headers": headers}
         if last:
             self._phase = "ended"
