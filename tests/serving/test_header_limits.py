@@ -19,9 +19,9 @@ async def measure(scope, receive, send):
 
 
 @contextlib.asynccontextmanager
-async def connection(idle_seconds=600):
+async def connection(idle_seconds=600, app=measure):
     config = uvicorn.Config(
-        measure,
+        app,
         http=HeaderLimitProtocol,
         ws="none",
         lifespan="off",
@@ -80,3 +80,18 @@ async def test_an_offer_to_upgrade_is_ignored_and_the_body_is_kept(options, body
         assert (await reader.readline()).startswith(b"HTTP/1.1 100 ")
         writer.write(content)
         assert (await reader.readuntil(b">")).endswith(b"<5>")
+
+
+async def test_a_response_that_nobody_reads_is_dropped():
+    size, gone = 32 * 1024 * 1024, asyncio.Event()
+
+    async def large(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body", "body": bytes(size), "more_body": True})
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        gone.set()
+
+    async with connection(idle_seconds=1, app=large) as (_, writer):
+        writer.write(head(100))
+        await gone.wait()

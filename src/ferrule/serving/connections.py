@@ -1,6 +1,7 @@
 """What uvicorn and uvloop lack: limits on a request's headers, joined writes, and accepting in batches."""
 
 import asyncio
+import math
 import socket
 import sys
 from collections.abc import Callable
@@ -55,11 +56,12 @@ class _JoinedWrites:
 
 
 class HeaderLimitProtocol(HttpToolsProtocol):
-    """Limits the size of a request's headers and the time they take. uvicorn's parser limits neither."""
+    """Limits the size of a request's headers, the time they take, and the wait for a client to read."""
 
     _room: int | None = MAX_HEADER_BYTES
     """How many more bytes the next request's headers may have, or None while a body is read."""
     _timer: asyncio.TimerHandle | None = None
+    _stall: asyncio.TimerHandle | None = None
     _upgrade_end = 0
     """Where, in the bytes just parsed, the head of a request that offers an upgrade ended."""
 
@@ -70,7 +72,16 @@ class HeaderLimitProtocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
+        self._stop_stall_timer()
         super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._abort_if_stalled(math.inf)
+
+    def resume_writing(self) -> None:
+        self._stop_stall_timer()
+        super().resume_writing()
 
     def data_received(self, data: bytes) -> None:
         while data and not self.transport.is_closing():
@@ -119,6 +130,17 @@ class HeaderLimitProtocol(HttpToolsProtocol):
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
+
+    def _abort_if_stalled(self, before: float) -> None:
+        """A close waits for the client to read, so one that never does would keep its response in memory."""
+        if (unsent := self.transport.get_write_buffer_size()) >= before:
+            self.transport.abort()
+        else:
+            self._stall = self.loop.call_later(self.timeout_keep_alive, self._abort_if_stalled, unsent)
+
+    def _stop_stall_timer(self) -> None:
+        if self._stall is not None:
+            self._stall.cancel()
 
     def _is_idle(self) -> bool:
         return self.cycle is None or self.cycle.response_complete
