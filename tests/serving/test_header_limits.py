@@ -95,3 +95,9 @@ async def test_a_response_that_nobody_reads_is_dropped():
     async with connection(idle_seconds=1, app=large) as (_, writer):
         writer.write(head(100))
         await gone.wait()
+
+
+async def test_what_is_not_http_gets_400_and_the_connection_ends():
+    async with connection() as (reader, writer):
+        writer.write(b"\x16\x03\x01 a TLS handshake\r\n\r\n")
+        assert (await reader.read()).startswith(b"HTTP/1.1 400 ")

@@ -3,11 +3,10 @@
 import asyncio
 import math
 import socket
-import sys
 from collections.abc import Callable
 from typing import Any, cast
 
-from httptools import HttpRequestParser
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEADER_BYTES = 64 * 1024
@@ -62,8 +61,6 @@ class HeaderLimitProtocol(HttpToolsProtocol):
     """How many more bytes the next request's headers may have, or None while a body is read."""
     _timer: asyncio.TimerHandle | None = None
     _stall: asyncio.TimerHandle | None = None
-    _upgrade_end = 0
-    """Where, in the bytes just parsed, the head of a request that offers an upgrade ended."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -84,13 +81,13 @@ class HeaderLimitProtocol(HttpToolsProtocol):
         super().resume_writing()
 
     def data_received(self, data: bytes) -> None:
+        super().data_received(b"")  # Stops uvicorn's idle timer.
         while data and not self.transport.is_closing():
             size = len(data)
             if self._room is not None:
                 size = min(size, self._room)
                 self._room -= size
-            super().data_received(data[:size])
-            data = self._without_upgrade(data) if self._upgrade_end else data[size:]
+            data = self._parse(data, size)
             if self._room == 0 and not self.transport.is_closing():
                 self.transport.write(_TOO_LARGE)
                 self.transport.close()
@@ -101,25 +98,32 @@ class HeaderLimitProtocol(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._room = None
         self._stop_timer()
-        super().on_headers_complete()
+        if not self._offers_upgrade():
+            super().on_headers_complete()
 
     def on_message_complete(self) -> None:
         self._room = MAX_HEADER_BYTES
-        super().on_message_complete()
+        if not self._offers_upgrade():
+            super().on_message_complete()
 
-    def _should_upgrade(self) -> bool:
-        """Have uvicorn leave such a request to `handle_websocket_upgrade`. It would run it with no body."""
-        return self._get_upgrade() is not None
+    def _parse(self, data: bytes, size: int) -> bytes:
+        """Give the parser the first `size` bytes, and return what is left for it."""
+        try:
+            self.parser.feed_data(data[:size])
+        except HttpParserError:
+            self.send_400_response("Invalid HTTP request received.")
+        except HttpParserUpgrade as head_end:
+            return self._without_upgrade(data[head_end.args[0] :]) if self._offers_upgrade() else b""
+        return data[size:]
 
-    def handle_websocket_upgrade(self) -> None:
-        """Called while the parser's exception is handled."""
-        [self._upgrade_end] = cast("Exception", sys.exception()).args
+    def _offers_upgrade(self) -> bool:
+        """Java's client and `curl --http2` offer h2c with each POST, whose body the parser then skips."""
+        return self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)
 
-    def _without_upgrade(self, data: bytes) -> bytes:
-        """The request again, to be parsed anew. Java's client and `curl --http2` offer h2c with each POST."""
-        rest, self._upgrade_end = data[self._upgrade_end :], 0
+    def _without_upgrade(self, rest: bytes) -> bytes:
+        """The request again, for a new parser."""
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
         self.parser = HttpRequestParser(self)
-        method, version = self.scope["method"].encode(), self.scope["http_version"].encode()
         fields = b"".join(b"%b: %b\r\n" % pair for pair in self.headers if pair[0] != b"upgrade")
         return b"%b %b HTTP/%b\r\n%b\r\n%b" % (method, self.url, version, fields, rest)
 
