@@ -9,6 +9,7 @@ import ipaddress
 import json
 import math
 import os
+import re
 import sqlite3
 import subprocess
 import threading
@@ -141,6 +142,9 @@ VALUES = [
     [Decimal("1.10"), uuid.uuid4(), Path("a/b"), ipaddress.ip_address("::1"), AnyUrl("https://a.example/")],
     [numpy.int64(3), numpy.float32(0.5), numpy.bool_(True)],
     [Link("a://b", "b"), TextContent(text="hi")],
+    datetime.time(2, 30, tzinfo=zoneinfo.ZoneInfo("Europe/Oslo"), fold=1),
+    datetime.time(9, tzinfo=datetime.UTC),
+    [re.compile("^a", re.IGNORECASE | re.MULTILINE), re.compile(b"\xff")],
     "half \ud83d",
     Decimal("Infinity"),
     time.gmtime(0),

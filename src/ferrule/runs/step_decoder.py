@@ -4,6 +4,7 @@ import base64
 import collections
 import contextlib
 import dataclasses
+import re
 import sys
 import typing
 import zoneinfo
@@ -114,6 +115,8 @@ class Decoder:
             moment = kind.fromisoformat(value)
             zone = zoneinfo.ZoneInfo(data["zone"]) if data["zone"] else moment.tzinfo
             return moment.replace(tzinfo=zone, fold=data["fold"])
+        if tag == "pattern":
+            return re.compile(value, data["flags"])
         if tag == "numpy":
             return sys.modules["numpy"].array(value, dtype=data["dtype"]).reshape(data["shape"])[()]
         if tag == "request" and kind.__module__ in HTTP_LIBRARIES:

@@ -129,9 +129,12 @@ class _Encoder:
             encoded, classes = encode_error(value)
             self.classes |= classes
             return encoded
-        if isinstance(value, datetime.datetime):
+        if isinstance(value, datetime.datetime | datetime.time):
+            kind = known_class(kind) if isinstance(value, datetime.time) else kind
             zone = getattr(value.tzinfo, "key", None)
             return self.tagged("datetime", kind, value.isoformat(), zone=zone, fold=value.fold)
+        if isinstance(value, re.Pattern):
+            return self.tagged("pattern", kind, part(value.pattern), flags=value.flags)
         if kind.__module__ == "numpy":
             return self.tagged(
                 "numpy", kind, part(value.tolist()), dtype=str(value.dtype), shape=list(value.shape)
