@@ -305,6 +305,43 @@ def test_text_that_is_no_finite_number_is_refused_inside_a_model_too(app, wire, 
     assert received == [Payment(amount=1, note=amount)]
 
 
+@pytest.mark.parametrize("amount", ["1e999", '"1e999"', '" -1.E+400 "', "9" * 400, f'"{"9" * 400}"'], ids=len)
+def test_a_number_that_is_too_large_for_a_float_is_refused_inside_a_model(app, modern, amount):
+    received = taking(app, Payment)
+    request = modern._prepare("tools/call", {"name": "take", "arguments": {"value": {"amount": "?"}}}, None)
+    request["content"] = request["content"].replace('"?"', amount)
+    result = modern.http.post(next(modern.urls), **request).json()["result"]
+    assert "value.amount: Input should be a valid number" in text(result)
+    modern.call("take", value={"amount": 1e308, "note": amount})
+    assert received == [Payment(amount=1e308, note=amount)]
+
+
+def test_a_table_of_sqlmodel_is_validated_and_can_be_saved(app, wire):
+    sqlmodel = pytest.importorskip("sqlmodel")
+
+    class Base(sqlmodel.SQLModel, registry=sqlmodel.main.registry()):
+        pass
+
+    class Hero(Base, table=True):
+        id: int | None = sqlmodel.Field(default=None, primary_key=True)
+        age: int = sqlmodel.Field(ge=0)
+        born: date
+
+    received = taking(app, list[Hero])
+    refusal = text(wire.call("take", value=[{"age": -3}]))
+    assert "value[0].age: Input should be greater than or equal to 0" in refusal
+    assert "value[0].born: Field required" in refusal
+    wire.call("take", value=[{"age": "3", "born": "2020-01-02"}])
+    [[hero]] = received
+    engine = sqlmodel.create_engine("sqlite://")
+    Base.metadata.create_all(engine)
+    with sqlmodel.Session(engine) as session:
+        session.add(hero)
+        session.commit()
+        assert (hero.id, hero.age, hero.born) == (1, 3, date(2020, 1, 2))
+    engine.dispose()
+
+
 @pytest.mark.parametrize(("hint", "default", "expected"), [(int, 1, 1), (str, "a", "null")])
 def test_null_sent_as_text_means_omitted_where_text_does_not_fit(app, wire, hint, default, expected):
     received = taking(app, hint, default)

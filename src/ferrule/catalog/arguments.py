@@ -28,8 +28,10 @@ from ferrule.errors import ArgumentError, DefinitionError, ResultError
 
 _SCALARS = (str, int, float, bool, NoneType)
 # pydantic reads a number through underscores and any spaces, so an escape such as \n may end one too.
-_FOLDED = bytes(range(256)).lower().replace(b"\\", b'"')
-_SKIPPED_IN_NUMBERS = b" _" + bytes(range(128, 256))
+_FOLDED = bytes(range(256)).lower().translate(bytes.maketrans(b"\\123456789", b'"000000000'))
+_SKIPPED_IN_NUMBERS = b" _+." + bytes(range(128, 256))
+# In folded text. A number that is too large for a float has a long exponent or very many digits.
+_MAYBE_NOT_FINITE = (b'nan"', b'inf"', b"infinity", b"0e000", b"0" * 200)
 
 
 class Arguments:
@@ -210,11 +212,10 @@ def _name_and_description(name: str, parameter: Parameter, documented: str | Non
 
 
 def _may_pass_for_a_number(text: bytes) -> bool:
-    """pydantic takes true for 1 and, inside a model, the text "NaN" for a float."""
+    """pydantic takes true for 1 and, inside a model, "NaN" or 1e999 for a float."""
     if b"true" in text or b"false" in text:
         return True
-    text = text.translate(_FOLDED, _SKIPPED_IN_NUMBERS)
-    return b'nan"' in text or b'inf"' in text or b'infinity"' in text
+    return any(map(text.translate(_FOLDED, _SKIPPED_IN_NUMBERS).__contains__, _MAYBE_NOT_FINITE))
 
 
 def is_protocol_key(key: str) -> bool:

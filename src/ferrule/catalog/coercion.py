@@ -15,7 +15,6 @@ from ferrule.errors import ArgumentError
 _JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
 # Text in these formats is never blank, has no spaces around it, and is never a JSON object or array.
 _STRICT_FORMATS = re.compile(r"date|date-time|time|duration|decimal|uuid\d?|(name-)?email|uri|ipv\w+")
-_NOT_FINITE = re.compile(r"\s*[+-]?(nan|inf|infinity)\s*", re.IGNORECASE)
 _NOTHING = frozenset({"", "null", "none", "undefined"})
 
 
@@ -41,6 +40,10 @@ class ArgumentCoercer:
         return list({id(branch): branch for node in nodes for branch in branches(node, self._root)}.values())
 
     def _coerce(self, value: Any, options: list[Schema]) -> Any:
+        if _is_no_finite_float(value, options):
+            # In a model pydantic would take it, and NaN passes any check of an amount. It refuses an array.
+            self._count_invalid()
+            return [value]
         if options and not takes(options, value):
             value = self._convert(value, options)
         if isinstance(value, dict):
@@ -65,10 +68,8 @@ class ArgumentCoercer:
                 if takes(options, decoded):
                     return value if type(decoded) is float and self._stays_text(decoded, options) else decoded
         self._count_invalid()
-        # pydantic would take true for 1, and in a model "NaN" for a float, which passes any check of an
-        # amount. It refuses an array, and says what it expected.
-        is_nan = isinstance(value, str) and _NOT_FINITE.fullmatch(value.replace("_", ""))
-        return [value] if (is_nan and takes(options, 0.5)) or isinstance(value, bool) else value
+        # pydantic would take true for 1. It refuses an array, and says what it expected.
+        return [value] if isinstance(value, bool) else value
 
     def _stays_text(self, number: float, options: list[Schema]) -> bool:
         if self._decodes_fractions and any("number" in option.get("type", ()) for option in options):
@@ -137,6 +138,20 @@ def takes(options: list[Schema], value: Any) -> bool:
         elif kind != "string" or _takes_text(option, value):
             return True
     return False
+
+
+def _is_no_finite_float(value: Any, options: list[Schema]) -> bool:
+    """Whether the value would be read as a float, and as NaN or an infinite one."""
+    if type(value) not in (str, int, float) or not any("number" in o.get("type", ()) for o in options):
+        return False
+    try:
+        if math.isfinite(float(str(value).removeprefix("\ufeff").replace("_", ""))):
+            return False
+    except ValueError:
+        return False
+    if isinstance(value, str):
+        return not takes(options, value)
+    return isinstance(value, float) or not any("integer" in option.get("type", ()) for option in options)
 
 
 def _takes_stripped(options: list[Schema], value: Any) -> bool:

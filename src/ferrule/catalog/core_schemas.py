@@ -75,10 +75,18 @@ def subclasses_first(choices: list[Any], root: Node) -> list[Any]:
     def depth(choice: Any) -> int:
         inside = nodes(choice[0] if isinstance(choice, tuple) else choice)
         targets = (part for node in inside for part in nodes(named.get(node.get("schema_ref"), node)))
-        cls = next((node["cls"] for node in targets if node["type"] in ("model", "dataclass")), object)
-        return len((cls.target if isinstance(cls, _Proxy) else cls).__mro__)
+        cls = next((class_of(node) for node in targets if node["type"] in ("model", "dataclass")), object)
+        return len(cls.__mro__)
 
     return sorted(choices, key=depth, reverse=True)
+
+
+def class_of(node: Node) -> Any:
+    """The author's class for a model or dataclass, in a rewritten schema too."""
+    cls = node["cls"]
+    while isinstance(cls, _Proxy):
+        cls = cls.target
+    return cls
 
 
 class _Proxy(type):

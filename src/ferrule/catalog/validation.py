@@ -58,12 +58,13 @@ _work = contextvars.ContextVar[_Work]("work")
 
 
 class Validator:
-    """Validates JSON text as its adapter would, with four differences.
+    """Validates JSON text as its adapter would, with five differences.
 
     Bytes are read as base64. A number that may be a date without separators is not read as a Unix time.
-    Large input stops at the first error of each collection, since pydantic keeps hundreds of bytes for every
-    error. A recursive union, whose members pydantic tries one by one at every level, goes straight to the
-    member that a `Literal` field names, and is otherwise given a budget.
+    A table of SQLModel, whose `__init__` checks nothing, is validated. Large input stops at the first error
+    of each collection, since pydantic keeps hundreds of bytes for every error. A recursive union, whose
+    members pydantic tries one by one at every level, goes straight to the member that a `Literal` field
+    names, and is otherwise given a budget.
     """
 
     def __init__(self, adapter: TypeAdapter[Any], schema: Schema, extra: Literal["forbid"] | None) -> None:
@@ -74,7 +75,8 @@ class Validator:
     @functools.cached_property
     def has_custom_init(self) -> bool:
         """Whether some model has an `__init__` of its own. What is inside that one cannot be bounded here."""
-        return any(node.get("custom_init") for node in core_schemas.nodes(self._core))
+        declared = cast(Node, self._adapter.core_schema)
+        return any(node.get("custom_init") for node in core_schemas.nodes(declared))
 
     def validate(self, text: bytes) -> Any:
         """The validated value. Raises `ValidationError`, or `ArgumentError` when the budget is spent."""
@@ -99,6 +101,8 @@ class Validator:
     def _core(self) -> Node:
         core = cast(Node, self._adapter.core_schema)
         types = {node["type"] for node in core_schemas.nodes(core)}
+        if any(map(_is_table, core_schemas.nodes(core))):
+            core = core_schemas.rewrite(core, _with_table_validated)
         if "bytes" in types:
             core = core_schemas.rewrite(
                 core, _with_base64, skip=lambda node: is_encoded_bytes(node) or has_own_bytes_encoding(node)
@@ -136,6 +140,17 @@ def is_large(text: bytes) -> bool:
     return len(text) > _FEW_CONTAINERS and (
         text.count(b",") > _FEW_VALUES or sum(map(text.count, (b'{"', b"{}", b"["))) > _FEW_CONTAINERS
     )
+
+
+def _is_table(node: Node) -> bool:
+    return node["type"] == "model" and bool(core_schemas.class_of(node).model_config.get("table"))
+
+
+def _with_table_validated(node: Node) -> Node:
+    if not _is_table(node):
+        return node
+    validate = core_schemas.class_of(node).model_validate
+    return dict(core_schema.no_info_plain_validator_function(validate, ref=node.get("ref")))
 
 
 def _with_base64(node: Node) -> Node:
