@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, SecretBytes, create_model
+from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, SecretBytes, create_model, model_validator
+from pydantic_core import core_schema
 
 from ferrule import Module
 from ferrule.errors import ArgumentError
@@ -340,6 +341,50 @@ def test_a_table_of_sqlmodel_is_validated_and_can_be_saved(app, wire):
         session.commit()
         assert (hero.id, hero.age, hero.born) == (1, 3, date(2020, 1, 2))
     engine.dispose()
+
+
+def test_a_table_with_a_relationship_is_read_like_any_model(app, wire):
+    sqlmodel = pytest.importorskip("sqlmodel")
+    checked = []
+
+    class Base(sqlmodel.SQLModel, registry=sqlmodel.main.registry()):
+        pass
+
+    class Line(Base, table=True):
+        id: int | None = sqlmodel.Field(default=None, primary_key=True)
+        cart_id: int | None = sqlmodel.Field(default=None, foreign_key="cart.id")
+
+    class Cart(Base, table=True):
+        id: int | None = sqlmodel.Field(default=None, primary_key=True)
+        label: bytes
+        items: list[Line] = sqlmodel.Relationship()
+
+        @model_validator(mode="after")
+        def count(self):
+            checked.append(self.id)
+            return self
+
+    received = taking(app, Cart)
+    wire.call("take", value={"id": "7", "label": "aGk="})
+    assert [(cart.id, cart.label, cart.items) for cart in received] == [(7, b"hi", [])]
+    assert checked == [7]
+    assert "value.idd: unknown name" in text(wire.call("take", value={"idd": 7, "label": ""}))
+
+
+def test_a_class_with_a_model_schema_of_its_own_is_an_argument(app, wire):
+    class Point:
+        @classmethod
+        def __get_pydantic_core_schema__(cls, source, handler):
+            fields = {"x": core_schema.model_field(core_schema.int_schema())}
+            return core_schema.model_schema(cls, core_schema.model_fields_schema(fields))
+
+        @classmethod
+        def __get_pydantic_json_schema__(cls, schema, handler):
+            return handler(schema["schema"])
+
+    received = taking(app, Point)
+    wire.call("take", value={"x": "1"})
+    assert [point.x for point in received] == [1]
 
 
 @pytest.mark.parametrize(("hint", "default", "expected"), [(int, 1, 1), (str, "a", "null")])

@@ -84,9 +84,12 @@ def subclasses_first(choices: list[Any], root: Node) -> list[Any]:
 def class_of(node: Node) -> Any:
     """The author's class for a model or dataclass, in a rewritten schema too."""
     cls = node["cls"]
-    while isinstance(cls, _Proxy):
-        cls = cls.target
-    return cls
+    return cls.target if isinstance(cls, _Proxy) else cls
+
+
+def is_table(node: Node) -> bool:
+    """Whether the node is for a table of SQLModel, whose `__init__` checks nothing."""
+    return node["type"] == "model" and bool(getattr(class_of(node), "model_config", {}).get("table"))
 
 
 class _Proxy(type):

@@ -9,6 +9,7 @@ from pydantic import EncodedBytes, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from pydantic_core import PydanticSerializationError
 
+from ferrule.catalog import core_schemas
 from ferrule.catalog.json_values import has_own_bytes_encoding
 from ferrule.errors import DefinitionError
 
@@ -118,7 +119,11 @@ class SchemaGenerator(GenerateJsonSchema):
             self.tolerates_extra |= config.get("extra") in ("allow", "ignore")
         has_own = is_encoded_bytes(schema) or has_own_bytes_encoding(schema)
         # A model with an `__init__` of its own is validated by pydantic alone, which takes bytes as text.
-        has_own |= self.mode == "validation" and bool(schema.get("custom_init"))
+        has_own |= (
+            self.mode == "validation"
+            and bool(schema.get("custom_init"))
+            and not core_schemas.is_table(schema)
+        )
         self._own_encodings += has_own
         generated = super().generate_inner(schema)
         self._own_encodings -= has_own

@@ -75,8 +75,7 @@ class Validator:
     @functools.cached_property
     def has_custom_init(self) -> bool:
         """Whether some model has an `__init__` of its own. What is inside that one cannot be bounded here."""
-        declared = cast(Node, self._adapter.core_schema)
-        return any(node.get("custom_init") for node in core_schemas.nodes(declared))
+        return any(node.get("custom_init") for node in core_schemas.nodes(self._core))
 
     def validate(self, text: bytes) -> Any:
         """The validated value. Raises `ValidationError`, or `ArgumentError` when the budget is spent."""
@@ -101,7 +100,7 @@ class Validator:
     def _core(self) -> Node:
         core = cast(Node, self._adapter.core_schema)
         types = {node["type"] for node in core_schemas.nodes(core)}
-        if any(map(_is_table, core_schemas.nodes(core))):
+        if any(map(core_schemas.is_table, core_schemas.nodes(core))):
             core = core_schemas.rewrite(core, _with_table_validated)
         if "bytes" in types:
             core = core_schemas.rewrite(
@@ -142,15 +141,19 @@ def is_large(text: bytes) -> bool:
     )
 
 
-def _is_table(node: Node) -> bool:
-    return node["type"] == "model" and bool(core_schemas.class_of(node).model_config.get("table"))
-
-
 def _with_table_validated(node: Node) -> Node:
-    if not _is_table(node):
+    """A table's fields are checked as those of any model, and then given to its `__init__`."""
+    if not core_schemas.is_table(node):
         return node
-    validate = core_schemas.class_of(node).model_validate
-    return dict(core_schema.no_info_plain_validator_function(validate, ref=node.get("ref")))
+    table = core_schemas.class_of(node)
+
+    # The table's `model_validate` would take the dict's own `items` for a relationship of that name.
+    def build(checked: Any) -> Any:
+        values = vars(checked) | (checked.model_extra or {})
+        return table(**{name: values[name] for name in checked.model_fields_set})
+
+    check = {key: part for key, part in node.items() if key not in ("custom_init", "post_init", "ref")}
+    return dict(core_schema.no_info_after_validator_function(build, check, ref=node.get("ref")))
 
 
 def _with_base64(node: Node) -> Node:
